@@ -1,0 +1,64 @@
+"""Two simulated GPUs under the real CuPy: NVRTC's PTX runs on a checking interpreter.
+
+See docs/simulator.md.
+"""
+
+import ctypes
+import functools
+import sys
+
+from .errors import (
+    ArgumentError,
+    DivergenceError,
+    LaunchError,
+    MisalignedError,
+    OutOfBoundsError,
+    RaceError,
+    SimulatorError,
+    TrapError,
+    UnsupportedError,
+    UnwrittenReadError,
+    WrongDeviceError,
+)
+from .measurement import LaunchRecord, Measurement
+from .simulator import Simulator
+
+__all__ = [
+    "ArgumentError",
+    "DivergenceError",
+    "LaunchError",
+    "LaunchRecord",
+    "Measurement",
+    "MisalignedError",
+    "OutOfBoundsError",
+    "RaceError",
+    "Simulator",
+    "SimulatorError",
+    "TrapError",
+    "UnsupportedError",
+    "UnwrittenReadError",
+    "WrongDeviceError",
+    "has_real_gpu",
+    "install",
+]
+
+
+@functools.cache
+def install() -> Simulator:
+    """Puts the simulator under CuPy, which must not have been imported yet."""
+    if "cupy" in sys.modules:
+        raise SimulatorError("install() must be called before CuPy is imported")
+    from .api.installation import attach  # compiles the simulator's loops on first use
+
+    return attach()
+
+
+def has_real_gpu() -> bool:
+    """Whether the NVIDIA driver is installed and has a device. CuPy is not imported."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return not failed and count.value > 0

@@ -1,0 +1,113 @@
+"""Puts the stand-ins under CuPy.
+
+CuPy's Cython modules call each other through tables of C pointers (`__pyx_capi__`), which a module
+reads when it is imported. Replacing entries first redirects all of CuPy, and changes nothing else.
+"""
+
+import ctypes
+import importlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import UnsupportedError
+from ..simulator import Simulator
+from . import trampolines
+from .arguments import check_raw_kernels
+from .cublas import PROTOTYPES, Cublas
+from .driver import Driver
+from .machine import Machine
+from .runtime import Runtime
+from .trampolines import Trampoline
+
+_CODES = {"int": "i", "unsigned int": "I", "intptr_t": "L", "size_t": "K", "float": "f"}
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
+
+
+def attach() -> Simulator:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpusim")
+    os.environ.update(
+        CUPY_CACHE_DIR=os.environ.get("GPUSIM_CACHE_DIR") or str(cache),
+        CUPY_COMPILE_WITH_PTX="1",
+        CUPY_ACCELERATORS="",  # CUB comes as machine code
+    )
+    runtime = importlib.import_module("cupy_backends.cuda.api.runtime")
+    driver = importlib.import_module("cupy_backends.cuda.api.driver")
+    machine = Machine(runtime.CUDARuntimeError)
+    _redirect(runtime, Runtime(machine, runtime, driver.get_build_version()), machine)
+    _redirect(driver, Driver(machine, driver.CUDADriverError), machine)
+    _redirect_cublas(Cublas(machine, driver.get_build_version()), machine)
+
+    cupy = importlib.import_module("cupy")
+    cupy.cuda.set_allocator(None)  # the pool's rounding and reuse would hide faults
+    check_raw_kernels(machine, cupy)
+    return machine.simulator
+
+
+def _redirect(module: ModuleType, stand_in: Runtime | Driver, machine: Machine) -> None:
+    table = module.__pyx_capi__
+    names = [name for name in table if hasattr(stand_in, name)]
+    signatures = [_capsule_name(table[name]) for name in names]
+    functions = [machine.entry(getattr(stand_in, n), n in stand_in.DESTRUCTORS) for n in names]
+    addresses = trampolines.build(list(map(_from_cython, functions, signatures)))
+    trampolines.keep_forever(signatures)
+    for name, function, signature, address in zip(
+        names, functions, signatures, addresses, strict=True
+    ):
+        table[name] = _new_capsule(address, signature, None)
+        if hasattr(module, name):
+            setattr(module, name, function)
+
+
+def _from_cython(function: Callable[..., Any], signature: bytes) -> Trampoline:
+    """A trampoline for a table entry, whose capsule is named for its C signature."""
+    result, _, text = signature.decode().removesuffix(")").partition("(")
+    declared = [p for p in text.split(", ") if p != "void"]
+    codes = "".join(
+        "O" if p == "PyObject *" else "L" if "*" in p else _CODES[p.split(" __pyx")[0]]
+        for p in declared
+    )
+    required = sum("__pyx_" not in parameter for parameter in declared)
+    has_options = "__pyx_optional_args" in text
+    read_int = ctypes.c_int.from_address
+
+    def call(*arguments: Any) -> Any:
+        # Optional arguments come in a struct: their count, then here always one int.
+        if has_options and arguments[-1] and read_int(arguments[-1]).value:
+            return function(*arguments[:required], read_int(arguments[-1] + 4).value)
+        return function(*arguments[:required])
+
+    return Trampoline(call, "O" if "*" in result else _CODES[result.strip()], codes)
+
+
+def _redirect_cublas(cublas: Cublas, machine: Machine) -> None:
+    """Makes ctypes find the stand-ins in the real library, so that callers' prototypes are used."""
+    functions = [
+        Trampoline(machine.entry(getattr(cublas, name)), "i", codes)
+        for name, codes in PROTOTYPES.items()
+    ]
+    addresses = dict(zip(PROTOTYPES, trampolines.build(functions), strict=True))
+    find_symbol = ctypes.CDLL.__getitem__
+
+    def find(library: ctypes.CDLL, name: str) -> Any:
+        real = find_symbol(library, name)
+        if not re.match(r"libcublas\.so", Path(library._name or "").name):
+            return real
+        if name in ("cublasGetStatusName", "cublasGetStatusString", "cublasGetProperty"):
+            return real  # these need no device
+        if name not in addresses:
+            raise UnsupportedError(f"{name} is not simulated")
+        # This kind of pointer has no prototype either, and raises an exception that is left set.
+        function = ctypes.pythonapi._FuncPtr(addresses[name])  # type: ignore[attr-defined]
+        function.__name__ = name
+        return function
+
+    ctypes.CDLL.__getitem__ = find  # type: ignore[method-assign,assignment]

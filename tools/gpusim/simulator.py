@@ -1,0 +1,30 @@
+"""The object that tests hold."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from .measurement import Measurement
+
+
+class Simulator:
+    """The simulated devices of this process; `install` returns it."""
+
+    def __init__(self, drain: Callable[[], None], measurements: list[Measurement]) -> None:
+        self.executed: set[str] = set()  # the name of every kernel that has run to its end
+        self._drain = drain
+        self._measurements = measurements
+
+    def synchronize(self) -> None:
+        """Runs all queued work on both devices, and raises a fault that is still unreported."""
+        self._drain()
+
+    @contextmanager
+    def measure(self) -> Iterator[Measurement]:
+        """Counts the work issued inside the block. Leaving it runs whatever is queued."""
+        measurement = Measurement()
+        self._measurements.append(measurement)
+        try:
+            yield measurement
+        finally:
+            self._measurements.remove(measurement)
+        self.synchronize()
