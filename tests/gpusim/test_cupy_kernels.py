@@ -68,9 +68,13 @@ def test_install_returns_the_one_simulator(sim):
     assert gpusim.install() is sim
 
 
-def run_command(*arguments):
-    command = [sys.executable, "-m", "tools.gpusim", *arguments]
+def run_python(*arguments):
+    command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+def run_command(*arguments):
+    return run_python("-m", "tools.gpusim", *arguments)
 
 
 def test_the_command_runs_a_script_and_reports_a_fault_left_in_a_queue(tmp_path):
@@ -96,3 +100,14 @@ def test_the_command_names_a_missing_script():
     result = run_command("missing.py")
     assert result.returncode == 1
     assert "no such script: missing.py" in result.stderr
+
+
+def test_asking_for_a_gpu_leaves_cupy_unimported_and_a_late_install_is_refused():
+    code = (
+        "import sys; from tools import gpusim\n"
+        "print(gpusim.has_real_gpu(), 'cupy' in sys.modules)\n"
+        "sys.modules['cupy'] = sys; gpusim.install()"
+    )
+    result = run_python("-c", code)
+    assert result.stdout == "False False\n"
+    assert "before CuPy is imported" in result.stderr

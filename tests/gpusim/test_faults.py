@@ -19,7 +19,12 @@ KERNEL(shared_overrun) {
     __syncthreads();
     y[I] = a[T] + b[63 - T];
 }
-KERNEL(dynamic_overrun) { extern __shared__ float s[]; s[T + bug] = 1; __syncthreads(); y[I] = s[T]; }
+KERNEL(dynamic_overrun) {
+    extern __shared__ float s[];
+    s[T + bug] = 1;
+    __syncthreads();
+    y[I] = s[T];
+}
 KERNEL(local_overrun) {
     float a[8];
     for (int i = 0; i < 8; i++) a[i] = x[i];
@@ -55,7 +60,12 @@ KERNEL(within_warp) {
     if (!bug) __syncwarp();
     y[I] = s[T ^ 1];
 }
-KERNEL(beyond_warp) { __shared__ float s[64]; s[T] = x[I]; __syncwarp(); y[I] = s[T ^ (1 + 31 * bug)]; }
+KERNEL(beyond_warp) {
+    __shared__ float s[64];
+    s[T] = x[I];
+    __syncwarp();
+    y[I] = s[T ^ (1 + 31 * bug)];
+}
 KERNEL(beyond_mask) {
     __shared__ float s[64];
     s[T] = x[I];
@@ -95,7 +105,7 @@ __device__ void ticket(float* x, float* y, unsigned* count) {
 }
 KERNEL(no_fence) { bug ? ticket<0, 1, 0>(x, y, count) : ticket<1, 1, 0>(x, y, count); }
 KERNEL(no_barrier) { bug ? ticket<1, 0, 0>(x, y, count) : ticket<1, 1, 0>(x, y, count); }
-KERNEL(no_barrier_before_fence) { bug ? ticket<1, 0, 1>(x, y, count) : ticket<1, 1, 1>(x, y, count); }
+KERNEL(early_fence) { bug ? ticket<1, 0, 1>(x, y, count) : ticket<1, 1, 1>(x, y, count); }
 KERNEL(not_last) {
     if (T) return;
     y[blockIdx.x] = 1;
@@ -119,7 +129,8 @@ KERNEL(same_value) { y[0] = 1; }
 extern "C" __global__ void __launch_bounds__(128) bounded() { }
 
 struct Pair { int a; float b; };
-template <class V> __global__ void typed(V* y, V a, long long n, Pair p) { if (y) *y = a * n + p.b; }
+template <class V>
+__global__ void typed(V* y, V a, long long n, Pair p) { if (y) *y = a * n + p.b; }
 """
 
 FAULTS = {
@@ -129,7 +140,7 @@ FAULTS = {
     gpusim.UnwrittenReadError: "unwritten_global unwritten_shared",
     gpusim.RaceError: "read_after_write write_after_read within_warp beyond_warp beyond_mask "
     "two_writers two_byte_writers between_blocks atomic_then_read stale_cache no_fence no_barrier "
-    "no_barrier_before_fence not_last",
+    "early_fence not_last",
     gpusim.DivergenceError: "exited_barrier loop_barrier exited_lane outside_mask",
     gpusim.TrapError: "traps",
     gpusim.UnsupportedError: "unknown_instruction unknown_modifier",

@@ -226,7 +226,8 @@ def test_libdevice_functions(cp):
     body = "".join(f"y[{row * COUNT} + threadIdx.x] = {f};" for row, f in enumerate(LIBDEVICE))
     kernel = cp.RawKernel(
         "__device__ float sine(float x) { float s, c; sincosf(x, &s, &c); return s; }"
-        f'extern "C" __global__ void run(float* y, float* a) {{ float x = a[threadIdx.x]; {body} }}',
+        'extern "C" __global__ void run(float* y, float* a)'
+        f"{{ float x = a[threadIdx.x]; {body} }}",
         "run",
     )
     x = np.random.default_rng(0).normal(0, 2, COUNT).astype(np.float32)

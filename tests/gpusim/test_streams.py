@@ -160,7 +160,7 @@ def test_copies_are_bounded_and_memory_is_finite(cp, buffers):
 
 
 def test_a_graph_runs_when_launched(cp, sim, add, buffers, streams):
-    (x, y, z), (stream, side) = buffers, streams
+    (x, y, _), (stream, side) = buffers, streams
     with sim.measure() as captured, stream:
         stream.begin_capture()
         y.data.memset_async(0, 4)
@@ -195,7 +195,7 @@ def test_mistakes_invalidate_a_capture(cp, add, buffers, streams, mistake):
                 "legacy": lambda: add(x, y),
                 "malloc": lambda: cp.empty(1),
             }[mistake]()
-    with pytest.raises(error, match="cudaErrorStreamCapture(Invalidated|Unjoined)"):
+    with pytest.raises(error, match=r"cudaErrorStreamCapture(Invalidated|Unjoined)"):
         stream.end_capture()
     assert not stream.is_capturing()
 

@@ -45,7 +45,7 @@ class Region:
         self.written = np.zeros(stride * copies, np.uint8)
         racy = space in (shadow.GLOBAL, shadow.SHARED)
         self._cells = np.zeros((stride * copies >> cell_shift if racy else 0, 3), np.int64)
-        buffers = map(_host_address, (self.data, self.written, self._cells))
+        buffers = [_host_address(array) for array in (self.data, self.written, self._cells)]
         stride = 0 if space == shadow.PARAM else stride
         table[row] = (space, device, base, size, stride, *buffers, cell_shift, 0, 0, 0)
 

@@ -194,7 +194,7 @@ def _arrived(
         if np.count_nonzero(here) == wave.lanes // launch.block_lanes * launch.block_threads:
             return here
         complete = here.reshape(-1, launch.block_lanes).sum(axis=1) == launch.block_threads
-        return here & complete.repeat(launch.block_lanes)
+        return np.where(np.repeat(complete, launch.block_lanes), here, False)
     if len(waiting) == 1:
         return here
     elsewhere = np.logical_or.reduce([mask for mask in waiting.values() if mask is not here])

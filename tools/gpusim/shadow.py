@@ -65,6 +65,7 @@ STATE = np.dtype(
             "device",
             "first_thread",
             "block_lanes",  # the block's size, rounded up to whole warps
+            "block_start",  # the first lane of the block that the loop has reached
             "touched",
             *("lane", "row", "address", "width", "other"),  # where a loop stopped
         )
@@ -141,7 +142,7 @@ def _ordered(stamp: int, lane: int, state: Any, order: Any) -> bool:
             return True
         if stamp < synced[SOME_LANES, lane] and synced[LANE_MASK, lane] >> (other & 31) & 1:
             return True
-    if stamp < synced[BARRIER, lane] and other // state.block_lanes == lane // state.block_lanes:
+    if stamp < synced[BARRIER, lane] and 0 <= other - state.block_start < state.block_lanes:
         return True
     if released.shape[1] == 0:
         return False
@@ -154,49 +155,54 @@ def _ordered(stamp: int, lane: int, state: Any, order: Any) -> bool:
 
 
 @_inlined
-def _record(cell: Any, stamp: int, mode: int, same: bool, lane: int, state: Any, order: Any) -> int:
-    """Stamps a cell. Returns the stamp of an access that races with this one, or zero."""
+def _record_read(cell: Any, stamp: int, mode: int, lane: int, state: Any, order: Any) -> int:
+    """Stamps a cell. Returns the stamp of a write that races with this read, or zero."""
+    write, first, second = cell[0], cell[1], cell[2]
+    if write >= state.start and mode == LOAD_NONCOHERENT:
+        return int(write)
+    # A compare-and-swap loop starts with a plain read, whose staleness it tolerates.
+    atomics = write & 3 != _PLAIN and stamp & 3 != _PLAIN
+    allowed = write >= state.start and (atomics or write & 3 == _SWAP)
+    if not allowed and not _ordered(write, lane, state, order):
+        return int(write)
+    if not _ordered(first, lane, state, order):
+        # Of two unordered reads the farther is kept, since less can come to order it.
+        thread = _thread(stamp)
+        farther = abs(_thread(first) - thread) > abs(_thread(second) - thread)
+        if (
+            first < state.start
+            or (farther and second >= state.start)
+            or _ordered(second, lane, state, order)
+        ):
+            cell[2] = first
+    cell[1] = stamp
+    return 0
+
+
+@_inlined
+def _record_write(cell: Any, stamp: int, same: bool, lane: int, state: Any, order: Any) -> int:
+    """Stamps a cell. Returns the stamp of an access that races with this write, or zero."""
     kind = stamp & 3
-    writing = mode >= STORE
-    if mode == LOAD_NONCOHERENT and cell[0] >= state.start:
-        return int(cell[0])
-    keep_read = False
     for i in range(3):
         other = cell[i]
-        if other < state.settled or _ordered(other, lane, state, order):
-            continue
-        if i > 0 and not writing:
-            keep_read |= i == 1
+        if _ordered(other, lane, state, order):
             continue
         if other >= state.start:
-            if kind != _PLAIN and other & 3 != _PLAIN:
-                continue
-            # A compare-and-swap loop starts with a plain read whose staleness it tolerates.
-            if (kind == _SWAP and i > 0) or (other & 3 == _SWAP and not writing):
+            if (kind != _PLAIN and other & 3 != _PLAIN) or (kind == _SWAP and i > 0):
                 continue
             # Threads that store the same value leave one result in any order.
             if same and i == 0 and other & 3 == _PLAIN:
                 continue
         return int(other)
-    if writing:
-        cell[0] = stamp
-        return 0
-    if keep_read:
-        # Of two unordered reads the farther is kept, since less can come to order it.
-        thread = _thread(stamp)
-        second = cell[2]
-        if (
-            second < state.settled
-            or cell[1] < state.start
-            or _ordered(second, lane, state, order)
-            or (
-                second >= state.start
-                and abs(_thread(cell[1]) - thread) > abs(_thread(second) - thread)
-            )
-        ):
-            cell[2] = cell[1]
-    cell[1] = stamp
+    cell[0] = stamp
     return 0
+
+
+@_inlined
+def _record(cell: Any, stamp: int, mode: int, same: bool, lane: int, state: Any, order: Any) -> int:
+    if mode >= STORE:
+        return _record_write(cell, stamp, same, lane, state, order)
+    return _record_read(cell, stamp, mode, lane, state, order)
 
 
 @_inlined
@@ -274,11 +280,14 @@ def _access(
     if first_lane == 0:
         state.time += 1
     first_stamp = state.time << TIME_SHIFT | state.first_thread << 2 | kind
-    buffer = np.int64(values.ctypes.data)
-    block, block_end = 0, state.block_lanes
+    buffer: Any = np.int64(values.ctypes.data)
+    block = state.block_start = 0
     for lane in range(first_lane, lanes):
         if not active[lane]:
             continue
+        while lane >= state.block_start + state.block_lanes:
+            block += 1
+            state.block_start += state.block_lanes
         address = addresses[lane] + displacement
         where = space
         if space == GENERIC:
@@ -307,18 +316,17 @@ def _access(
             if region.device != state.device:
                 return _stop(state, OTHER_DEVICE, lane, row, address, width)
         elif where == SHARED:
-            while lane >= block_end:
-                block += 1
-                block_end += state.block_lanes
             offset += block * region.stride
         else:
             offset += lane * region.stride
         data, written = region.data + offset, region.written + offset
         value = buffer + lane * size
         if not storing and mode != EXCH:
-            for part in range(0, width, 8):
-                if _peek(written + part, min(width, 8)) != _ALL_WRITTEN:
-                    return _stop(state, UNWRITTEN, lane, row, address, width)
+            flags = _peek(written, min(width, 8))
+            for word in range(1, width >> 3):
+                flags &= _i64(written)[word]
+            if flags != _ALL_WRITTEN:
+                return _stop(state, UNWRITTEN, lane, row, address, width)
 
         if where != LOCAL and where != PARAM:
             shift = region.cell_shift

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, LaunchError
 from ..kernels import Kernel
 from .machine import Machine
 
@@ -112,7 +112,10 @@ def check_raw_kernels(machine: Machine, cupy: ModuleType) -> None:
             kernel.name = self.expression or self.name
             if 0 in (*grid, *block):
                 # CuPy would turn the zero into a one, and run a block that nobody asked for.
-                kernel.check_limits((*grid, 1, 1)[:3], (*block, 1, 1)[:3], 0)
+                raise LaunchError(
+                    f"kernel {kernel.name}, grid {grid}, block {block}:"
+                    " a grid must be at least 1 in each dimension, and so must a block"
+                )
             check_arguments(kernel, args, cupy)
             super().__call__(grid, block, args, **options)
 

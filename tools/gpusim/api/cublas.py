@@ -300,5 +300,6 @@ class _Product:
         # cuBLAS may split the sum and keep the parts in the output's type.
         middle = a.shape[2] // 2
         first, second = a[..., :middle] @ b[:, :middle], a[..., middle:] @ b[:, middle:]
-        result: Array = sum(x.astype(self.c.dtype).astype(a.dtype) for x in (first, second))
+        result: Array = first.astype(self.c.dtype).astype(a.dtype)
+        result += second.astype(self.c.dtype).astype(a.dtype)
         return result

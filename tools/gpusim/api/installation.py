@@ -106,8 +106,8 @@ def _redirect_cublas(cublas: Cublas, machine: Machine) -> None:
         if name not in addresses:
             raise UnsupportedError(f"{name} is not simulated")
         # This kind of pointer has no prototype either, and raises an exception that is left set.
-        function = ctypes.pythonapi._FuncPtr(addresses[name])  # type: ignore[attr-defined]
+        function: Any = ctypes.pythonapi._FuncPtr(addresses[name])
         function.__name__ = name
         return function
 
-    ctypes.CDLL.__getitem__ = find  # type: ignore[method-assign,assignment]
+    ctypes.CDLL.__getitem__ = find  # type: ignore[method-assign]

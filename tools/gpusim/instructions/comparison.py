@@ -81,16 +81,20 @@ def _set(d: Decoder) -> Step:
     return d.compute(lambda a, b: (-test(a, b).astype(element)).view(DTYPES[result]), t, t)
 
 
+def _choose(a: Array, b: Array, condition: Array) -> Array:
+    return np.where(condition, a, b)
+
+
 @instruction("selp")
 def _select(d: Decoder) -> Step:
     t = d.choice(_NUMBERS)
-    return d.compute(lambda a, b, condition: np.where(condition, a, b), t, t, "pred")
+    return d.compute(_choose, t, t, "pred")
 
 
 @instruction("slct")
 def _select_by_sign(d: Decoder) -> Step:
     t, condition, ftz = d.choice(_NUMBERS), d.choice(("s32", "f32")), d.flag("ftz")
-    return d.compute(lambda a, b, c: np.where((flush(c) if ftz else c) >= 0, a, b), t, t, condition)
+    return d.compute(lambda a, b, c: _choose(a, b, (flush(c) if ftz else c) >= 0), t, t, condition)
 
 
 def _is_subnormal(a: Array) -> Array:

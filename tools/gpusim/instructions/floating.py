@@ -14,13 +14,16 @@ Function = Callable[..., Array]
 _ONE, _MINUS_ONE, _MINUS_ZERO = "0f3F800000", "0fBF800000", "0f80000000"
 
 
-def _in_format(d: Decoder, t: str, function: Function) -> Function:
-    """Wraps a function of float32 or float64 values in the format's storage and its `.ftz`."""
+def _in_format(d: Decoder, t: str, function: Function, selects: bool = False) -> Function:
+    """Wraps a function of float32 or float64 values in the format's storage and its `.ftz`.
+
+    A function that only `selects` an operand or its sign needs just its result flushed.
+    """
     if d.flag("ftz"):
         unflushed, flush = function, flusher(t)
 
         def function(*values: Array) -> Array:
-            return flush(unflushed(*map(flush, values)))
+            return flush(unflushed(*(values if selects else map(flush, values))))
 
     if t in ("f32", "f64"):
         return function
@@ -101,7 +104,9 @@ def _arithmetic16(d: Decoder) -> Step:
 @instruction("neg", "abs", types=FLOATS)
 def _sign(d: Decoder) -> Step:
     t = d.choice(FLOATS)
-    return d.compute(_in_format(d, t, np.negative if d.opcode == "neg" else np.abs), t)
+    return d.compute(
+        _in_format(d, t, np.negative if d.opcode == "neg" else np.abs, selects=True), t
+    )
 
 
 @instruction("copysign", types=("f32", "f64"))
@@ -124,7 +129,7 @@ def _extremum(d: Decoder) -> Step:
             return np.where((a == 0) & (b == 0), -(-a - b) if smallest else a + b, result)
         return result
 
-    return d.compute(_in_format(d, t, extremum), t, t)
+    return d.compute(_in_format(d, t, extremum, selects=True), t, t)
 
 
 def _approximate_divide(a: Array, b: Array) -> Array:

@@ -29,7 +29,7 @@ def flusher(name: str) -> Callable[[Array], Array]:
     """Flushes values of the named format that are held in it or, for halves, in a wider one."""
     if name == "f32":
         return flush
-    limit = float(ml_dtypes.finfo(FORMATS[name.removesuffix("x2")]).smallest_normal)
+    limit = {"f16": 2.0**-14, "bf16": 2.0**-126, "f64": 2.0**-1022}[name.removesuffix("x2")]
     return lambda a: np.where(np.abs(a) < limit, a * 0, a)
 
 
