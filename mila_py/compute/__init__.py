@@ -1,0 +1,46 @@
+"""Execution contexts and the operation hierarchy."""
+
+from mila_py.compute.arity import BinaryOperation, UnaryOperation
+from mila_py.compute.build_context import BuildContext, RuntimeMode, TrainingMode, Workspace
+from mila_py.compute.context import ExecutionContext
+from mila_py.compute.cpu import CpuExecutionContext, CpuLossOperation, CpuOperation, CpuRowOperation
+from mila_py.compute.cuda import (
+    CudaExecutionContext,
+    CudaLossOperation,
+    CudaOperation,
+    CudaRowOperation,
+)
+from mila_py.compute.factory import create_context
+from mila_py.compute.families import ElementwiseOperation, LossOperation, RowOperation
+from mila_py.compute.operation import Operation
+from mila_py.compute.recording import Graph
+from mila_py.compute.specs import Extent, ParameterSpec, TensorSpec
+from mila_py.compute.state import State
+
+__all__ = [
+    "BinaryOperation",
+    "BuildContext",
+    "CpuExecutionContext",
+    "CpuLossOperation",
+    "CpuOperation",
+    "CpuRowOperation",
+    "CudaExecutionContext",
+    "CudaLossOperation",
+    "CudaOperation",
+    "CudaRowOperation",
+    "ElementwiseOperation",
+    "ExecutionContext",
+    "Extent",
+    "Graph",
+    "LossOperation",
+    "Operation",
+    "ParameterSpec",
+    "RowOperation",
+    "RuntimeMode",
+    "State",
+    "TensorSpec",
+    "TrainingMode",
+    "UnaryOperation",
+    "Workspace",
+    "create_context",
+]

@@ -1,0 +1,150 @@
+"""A call that an op has not seen before: check it, record its hook's launches, keep them, run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from mila_py.compute.operation import Operation
+from mila_py.compute.recording import Recording, active_recording
+from mila_py.compute.state import Forward, State
+from mila_py.compute.tensor_checks import check_capacity, check_tensor, check_writes
+from mila_py.tensor import Tensor
+
+
+def own_state(op: Operation, state: object) -> State:
+    """The `state` argument of a call, once it is known to come from this build of this op."""
+    if not isinstance(state, State):
+        raise TypeError(f"{op.name}: state must be a State, got {type(state).__name__}")
+    if state not in op._states:
+        raise RuntimeError(
+            f"{op.name}: state must come from this op's new_state() since its last build"
+        )
+    return state
+
+
+def plan_forward(
+    op: Operation, hook: Callable[..., None], state: State, inputs: Sequence[Any], output: Any
+) -> None:
+    where = f"{op.name}.forward"
+    read = _checked_inputs(op, where, inputs)
+    shape = inputs[0].shape
+    check_tensor(where, "output", output, op.context, [op.output_type], op.output_shape(shape))
+    op._check_bindings(where, shape)
+    borrowed = {**op._parameters, **op._extras}
+    check_writes(where, {"output": output, **state._tensors}, read | borrowed, op.in_place)
+
+    def launch() -> None:
+        if inputs[0].size:
+            hook(*inputs, output, state)
+        else:
+            output.fill(0)  # Empty, unless it is a sum or a mean over no rows.
+        if state._tensors and (recording := active_recording()):
+            recording.set_stamp(state._forward, Forward(_identities(inputs), op.is_eval_mode))
+
+    _run(op, state, (*[tensor._key for tensor in inputs], output._key), launch)
+
+
+def backward_key(state: State, *arguments: Any) -> Hashable:
+    """What makes two backward calls the same. A number or None stands for itself."""
+    return (state._forward.value, 0, *[getattr(value, "_key", value) for value in arguments])
+
+
+def plan_backward(
+    op: Operation,
+    hook: Callable[..., None],
+    state: State,
+    inputs: Sequence[Any],
+    output_grad: Any,
+    input_grads: Sequence[Any],
+    *,
+    number_allowed: bool = False,
+) -> None:
+    where = f"{op.name}.backward"
+    if not op._trains:
+        raise RuntimeError(f"{where}: the op was built for inference; build it for training")
+    read = _checked_inputs(op, where, inputs)
+    written: dict[str, Tensor] = {}
+    for (name, tensor), grad in zip(read.items(), input_grads, strict=True):
+        if grad is None:
+            continue
+        if not tensor.dtype.is_floating:
+            raise TypeError(f"{where}: {name}_grad must be None, because {name} holds integers")
+        written[f"{name}_grad"] = check_tensor(
+            where, f"{name}_grad", grad, op.context, [tensor.dtype], tensor.shape
+        )
+    if not (number_allowed and isinstance(output_grad, float)):
+        shape = op.output_shape(inputs[0].shape)
+        read["output_grad"] = check_tensor(
+            where, "output_grad", output_grad, op.context, [op.output_type], shape
+        )
+    written |= _checked_gradients(op, where)
+    if state._tensors:
+        _check_follows_forward(where, state._forward.value, inputs)
+    check_writes(where, written, read | op._parameters | op._extras | state._tensors, op.in_place)
+
+    def launch() -> None:
+        if written and inputs[0].size:
+            hook(*inputs, output_grad, *input_grads, state)
+
+    _run(op, state, backward_key(state, *inputs, output_grad, *input_grads), launch)
+
+
+def _checked_inputs(op: Operation, where: str, inputs: Sequence[Any]) -> dict[str, Tensor]:
+    built = op.build_context.shape
+    for parameter in op.parameter_specs(built):
+        if parameter.name not in op._parameters:
+            raise RuntimeError(f"{where}: {parameter.name} is not bound; call set_parameters()")
+    name = op.input_specs(built)[0].name
+    shape = check_tensor(where, name, inputs[0], op.context).shape
+    check_capacity(where, name, shape, op._checked_extent(where, name, shape), op.extent(built))
+    return {
+        spec.name: check_tensor(where, spec.name, value, op.context, [spec.dtype], spec.shape)
+        for spec, value in zip(op.input_specs(shape), inputs, strict=True)
+    }
+
+
+def _checked_gradients(op: Operation, where: str) -> Mapping[str, Tensor]:
+    specs = [spec for spec in op._current_specs() if spec.name not in op._frozen]
+    for spec in specs:
+        if spec.name not in op._gradients:
+            raise RuntimeError(
+                f"{where}: the gradient of {spec.name} is not bound; call set_gradients(), "
+                f"or freeze({spec.name!r}) if it needs none"
+            )
+    op._check_gradients(where, specs, op._gradients)  # The parameters may have been bound later.
+    return {f"the gradient of {spec.name}": op._gradients[spec.name] for spec in specs}
+
+
+def _identities(inputs: Sequence[Tensor]) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    # An empty tensor's address means nothing, and differs between views of the same one.
+    return tuple((tensor.address if tensor.size else 0, tensor.shape) for tensor in inputs)
+
+
+def _check_follows_forward(where: str, forward: Forward | None, inputs: Sequence[Tensor]) -> None:
+    if forward is None:
+        raise RuntimeError(f"{where}: there was no forward to cache what backward needs")
+    if forward.in_eval_mode:
+        raise RuntimeError(f"{where}: the last forward ran in eval mode; repeat it in normal mode")
+    if forward.inputs != _identities(inputs):
+
+        def describe(identities: Sequence[tuple[int, tuple[int, ...]]]) -> str:
+            return " and ".join(f"{shape} at {address:#x}" for address, shape in identities)
+
+        raise RuntimeError(
+            f"{where}: the last forward had other inputs, {describe(forward.inputs)}, got "
+            f"{describe(_identities(inputs))}; for several forwards in flight, give each its own "
+            "state=op.new_state()"
+        )
+
+
+def _run(op: Operation, state: State, key: Hashable, launch: Callable[[], None]) -> None:
+    recording = Recording(op.context, launch)
+    outer = active_recording()
+    if outer is None:
+        program = recording.program()
+        state._remember(key, program)
+        program()
+    else:
+        recording.guards.append(op._replay_guard())
+        outer.extend(recording)

@@ -1,0 +1,201 @@
+"""A GPU and a stream as a device. Its work is queued, and runs in the order of the calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mila_py.compute.context import ExecutionContext
+from mila_py.compute.cuda import driver
+from mila_py.compute.cuda.launcher import CudaKernel, TemplateArgument, elementwise_grid, is_aligned
+from mila_py.compute.cuda.source import load_source
+from mila_py.compute.recording import Program
+from mila_py.tensor import CudaTensor, Device, DeviceType, Shape, Tensor, TensorDataType, dlpack
+from mila_py.tensor.shape import is_integer
+
+# Queues work on the stream that it is given, with the context's device current.
+Launch: TypeAlias = Callable[[Any], None]
+
+_MEMORY_KERNELS = Path(__file__).with_name("memory_kernels.cu")
+
+
+class CudaExecutionContext(ExecutionContext):
+    """Runs ops on GPU `index` and one stream, whichever are current for the caller.
+
+    `stream` is a CuPy stream, or another library's that has `__cuda_stream__`. By default the
+    context makes a blocking stream, which stays in order with work on the default stream.
+    """
+
+    def __init__(self, index: int = 0, stream: Any = None) -> None:
+        if not is_integer(index):
+            raise TypeError(f"CudaExecutionContext: index must be an int, got {index!r}")
+        super().__init__(Device(DeviceType.CUDA, int(index)))
+        try:
+            import cupy
+
+            count = cupy.cuda.runtime.getDeviceCount()
+        except Exception as error:
+            raise self._unusable(error) from error
+        if not 0 <= index < count:
+            raise RuntimeError(f"{self.device} does not exist: the driver offers {count} GPU(s)")
+        self._cupy = cupy
+        self._runtime = cupy.cuda.runtime
+        try:
+            with cupy.cuda.Device(index) as device:
+                self._multiprocessors: int = device.attributes["MultiProcessorCount"]
+                self._stream = self._checked_stream(stream)
+            # A driver alone is not enough: NVRTC must be there, and must know this GPU.
+            self.empty(1).fill(1)
+        except (TypeError, ValueError):
+            raise
+        except Exception as error:
+            raise self._unusable(error) from error
+
+    def _unusable(self, error: Exception) -> RuntimeError:
+        cause = "CuPy is not installed" if getattr(error, "name", "") == "cupy" else repr(error)
+        return RuntimeError(f"{self.device} cannot be used: {cause}. {driver.cure()}.")
+
+    def _checked_stream(self, stream: Any) -> Any:
+        cuda = self._cupy.cuda
+        if stream is None:
+            return cuda.Stream(non_blocking=False)
+        if not isinstance(stream, cuda.Stream | cuda.ExternalStream):
+            if not hasattr(stream, "__cuda_stream__"):
+                raise TypeError(
+                    "CudaExecutionContext: stream must be a CuPy stream or have __cuda_stream__, "
+                    f"got {type(stream).__name__}"
+                )
+            stream = cuda.Stream.from_external(stream)
+        if stream.device_id not in (-1, self.device.index):
+            raise ValueError(
+                f"CudaExecutionContext: stream must be on {self.device}, "
+                f"got one on cuda:{stream.device_id}"
+            )
+        return stream
+
+    @property
+    def stream(self) -> Any:
+        """The CuPy stream that all of this context's work is queued on."""
+        return self._stream
+
+    @property
+    def multiprocessors(self) -> int:
+        return self._multiprocessors
+
+    @property
+    def device_name(self) -> str:
+        name: bytes = self._runtime.getDeviceProperties(self.device.index)["name"]
+        return name.decode()
+
+    def kernel(self, source: Path | str, name: str, *template: TemplateArgument) -> CudaKernel:
+        """The kernel `name<template...>` of a `.cu` file, or of source given as a string."""
+        return CudaKernel(self, load_source(source), name, template)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Make the device and stream current; CuPy's pool hands out memory by stream."""
+        with self._cupy.cuda.Device(self.device.index), self._stream:
+            yield
+
+    def _allocate(self, shape: Shape, dtype: TensorDataType) -> Tensor:
+        with self._current():
+            return self._adopt(self._cupy.empty(shape, dtype.numpy_dtype), dtype)
+
+    def _as_native(self, exporter: Any) -> Any:
+        if tuple(exporter.__dlpack_device__()) != (dlpack.CUDA, self.device.index):
+            return None
+        cupy = self._cupy
+        if isinstance(exporter, CudaTensor | cupy.ndarray):
+            # CuPy passes its own arrays through as they are, so the ordering is done here.
+            with cupy.cuda.Device(self.device.index):
+                owner = getattr(exporter, "context", None)
+                producer = owner.stream if owner else cupy.cuda.get_current_stream()
+                if producer.ptr != self._stream.ptr:
+                    self._stream.wait_event(producer.record())
+            return exporter.data if owner else exporter
+        with self._current():
+            return cupy.from_dlpack(exporter)
+
+    def _adopt(self, array: Any, dtype: TensorDataType) -> Tensor:
+        return CudaTensor(self, array, dtype)
+
+    def _assign(self, target: Tensor, value: Any) -> None:
+        super()._assign(target, value)
+        if not isinstance(value, Tensor) and dlpack.device_kind(value) == dlpack.CUDA:
+            self._wait()  # The owner may free or rewrite its array on a stream of its own.
+
+    def _from_gpu(self, exporter: Any) -> Tensor | NDArray[Any]:
+        try:
+            return self.wrap(exporter)
+        except (TypeError, ValueError):
+            return super()._from_gpu(exporter)
+
+    def _upload(self, target: Tensor, array: NDArray[Any]) -> None:
+        # A private, pageable copy: the driver has taken its bytes when the call returns, which
+        # is not so for the pinned memory that a caller's array might be.
+        with self._current():
+            target._array.set(np.array(array, order="C"), self._stream)
+
+    def _download(self, tensor: Tensor) -> NDArray[Any]:
+        with self._current():
+            array: NDArray[Any] = tensor._array.get(self._stream)
+        return array
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        if target.dtype is not source.dtype:
+            aligned = is_aligned(source, target)
+            kernel = self.kernel(_MEMORY_KERNELS, "convert", source.dtype, target.dtype, aligned)
+            grid = elementwise_grid(self, target.size, source.dtype, aligned)
+            kernel.launch(*grid, source, target, target.size)
+            return
+        runtime = self._runtime
+        arguments = target.address, source.address, target.nbytes, runtime.memcpyDeviceToDevice
+        self._submit(lambda stream: runtime.memcpyAsync(*arguments, stream.ptr), [target, source])
+
+    def _fill(self, target: Tensor, value: NDArray[Any]) -> None:
+        pattern = value.tobytes()
+        if len(set(pattern)) == 1:
+            runtime, arguments = self._runtime, (target.address, pattern[0], target.nbytes)
+            self._submit(lambda stream: runtime.memsetAsync(*arguments, stream.ptr), [target])
+            return
+        word = int.from_bytes((pattern * 2)[:4], "little")
+        grid = elementwise_grid(self, target.size, target.dtype, aligned=True)
+        self.kernel(_MEMORY_KERNELS, "fill").launch(*grid, target, target.nbytes, word)
+
+    def _wait(self) -> None:
+        with self._current():
+            self._stream.synchronize()
+
+    def _compile(self, launches: Sequence[Launch], *, as_graph: bool = False) -> Program:
+        queue = [self._as_graph(launches).launch] if as_graph and launches else list(launches)
+        index, stream, runtime = self.device.index, self._stream, self._runtime
+
+        def run() -> None:
+            previous = runtime.getDevice()
+            if previous != index:
+                runtime.setDevice(index)
+            try:
+                for launch in queue:
+                    launch(stream)
+            finally:
+                if previous != index:
+                    runtime.setDevice(previous)
+
+        return run
+
+    def _as_graph(self, launches: Sequence[Launch]) -> Any:
+        # On a blocking stream, any thread's use of the default stream would spoil the capture.
+        cuda = self._cupy.cuda
+        with cuda.Device(self.device.index), cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                for launch in launches:
+                    launch(stream)
+            finally:
+                graph = stream.end_capture()
+        return graph

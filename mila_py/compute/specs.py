@@ -1,0 +1,50 @@
+"""What an op declares about its tensors. Checks, allocation and testing derive from these."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mila_py.tensor import Shape, TensorDataType
+
+Array: TypeAlias = NDArray[np.float64]
+# Quoted, because naming np.random imports it.
+Initializer: TypeAlias = Callable[["np.random.Generator", Shape], Array]
+
+# In a ParameterSpec's shape: a size that only the input will tell.
+UNKNOWN = -1
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: TensorDataType = TensorDataType.FP32
+
+
+class ParameterSpec(NamedTuple):
+    """A borrowed tensor. It has the op's dtype, or FP32 if `may_be_fp32`."""
+
+    name: str
+    shape: Shape
+    initializer: Initializer
+    may_be_fp32: bool = False
+
+
+class Extent(NamedTuple):
+    """How a shape counts against the built one: `features` must be equal, `counts` no larger."""
+
+    features: Shape
+    counts: Mapping[str, int]
+
+
+def constant(value: float) -> Initializer:
+    return lambda rng, shape: np.full(shape, float(value))
+
+
+def uniform(bound: float) -> Initializer:
+    return lambda rng, shape: rng.uniform(-bound, bound, shape)
+
+
+def normal(deviation: float) -> Initializer:
+    return lambda rng, shape: rng.normal(0.0, deviation, shape)

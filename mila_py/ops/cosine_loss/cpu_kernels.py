@@ -1,0 +1,61 @@
+"""The cosine loss: one pass over each row, forward and backward."""
+
+from mila_py.compute.cpu.jit import cpu_kernel
+from mila_py.compute.cpu.lanes import at_least, at_most, splat, sqrt, where
+from mila_py.compute.cpu.losses import loss_gradient, store_loss_sums
+from mila_py.compute.cpu.rows import my_rows, row_at
+from mila_py.compute.cpu.spans import Span
+
+
+@cpu_kernel
+def forward(
+    chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
+    losses: Span, partials: Span, a: Span, b: Span, row_weights: Span,
+    dots: Span, a_norms: Span, b_norms: Span, weights: Span, epsilon: float,
+) -> None:  # fmt: skip
+    loss_sum = weight_sum = 0.0
+    for n in my_rows(chunk, chunks, strided, rows, inner):
+        row = row_at(n, strided, width, inner)
+        ab = aa = bb = splat(0)
+        for i in row.steps():
+            p, q = row.load(a, i), row.load(b, i)
+            ab += p * q
+            aa += p * p
+            bb += q * q
+        dot = row.sum(ab)
+        ra = 1 / at_least(sqrt(row.sum(aa)), epsilon)
+        rb = 1 / at_least(sqrt(row.sum(bb)), epsilon)
+        weight = row.load_statistic(row_weights) if row_weights else splat(1)
+        loss = where(weight == 0, 0, weight * at_most(at_least(1 - dot * ra * rb, 0), 2))
+        row.store_statistic(dots, dot)
+        row.store_statistic(a_norms, ra)
+        row.store_statistic(b_norms, rb)
+        row.store_statistic(weights, weight)
+        row.store_statistic(losses, loss)
+        loss_sum += row.total(loss)
+        weight_sum += row.total(weight)
+    store_loss_sums(partials, chunk, chunks, loss_sum, weight_sum)
+
+
+@cpu_kernel
+def backward(
+    chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
+    reduction: int, output_grad: Span, factor: float, total_weight: Span,
+    a: Span, b: Span, da: Span, db: Span,
+    dots: Span, a_norms: Span, b_norms: Span, weights: Span, epsilon: float,
+) -> None:  # fmt: skip
+    clamped = 1 / splat(epsilon)
+    for n in my_rows(chunk, chunks, strided, rows, inner):
+        row = row_at(n, strided, width, inner)
+        weight = row.load_statistic(weights)
+        grad = weight * loss_gradient(row, reduction, output_grad, factor, total_weight)
+        ra, rb = row.load_statistic(a_norms), row.load_statistic(b_norms)
+        cosine = row.load_statistic(dots) * ra * rb
+        # A clamped norm is a constant, so its term drops out.
+        a_cosine, b_cosine = where(ra == clamped, 0, cosine), where(rb == clamped, 0, cosine)
+        for i in row.steps():
+            p, q = row.load(a, i) * ra, row.load(b, i) * rb
+            if da:
+                row.store(da, i, where(weight == 0, 0, grad * ra * (a_cosine * p - q)))
+            if db:
+                row.store(db, i, where(weight == 0, 0, grad * rb * (b_cosine * q - p)))

@@ -1,0 +1,92 @@
+"""The cosine loss: the contract."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mila_py.compute import LossOperation, TensorSpec
+from mila_py.compute.config_checks import check_choice, check_float, check_int
+from mila_py.compute.families import REDUCTIONS, Reduction, one_axis
+from mila_py.compute.specs import Array
+from mila_py.ops.cosine_loss import reference
+from mila_py.tensor import Shape, Tensor, TensorDataType
+
+# What forward caches for each row, in the order that the kernels take it.
+STATISTICS = ("dot", "a_reciprocal_norm", "b_reciprocal_norm", "row_weight")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CosineLossConfig:
+    """Compare along `axis`. Each norm is clamped to at least `epsilon` on its own."""
+
+    axis: int = -1
+    epsilon: float = 1e-8
+    reduction: Reduction = "mean"
+
+    def __post_init__(self) -> None:
+        check_int(self, "axis")
+        check_float(self, "epsilon", least=0.0)
+        check_choice(self, "reduction", REDUCTIONS)
+
+
+class CosineLossOp(LossOperation[CosineLossConfig]):
+    """1 − cos(a, b) for each row, within [0, 2].
+
+    Forward caches each row's dot product and reciprocal norms, so backward is a single pass.
+    """
+
+    def set_row_weights(self, weights: Tensor | None) -> None:
+        """Weight each row's loss, and divide the mean by the sum of the weights.
+
+        `weights` is FP32, shaped like the input less its axis, or flat with at least a value a row.
+        Every forward reads it afresh. A row of weight 0 is dropped, even if it holds NaN.
+        """
+        self._bind_extra("row_weights", weights, TensorDataType.FP32)
+
+    def state_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
+        rows = (self.rows(input_shape).total,)
+        return [*(TensorSpec(name, rows) for name in STATISTICS), TensorSpec("total_weight", ())]
+
+    def _row_axes(self, input_shape: Shape) -> tuple[int, int]:
+        return one_axis(self.config.axis, input_shape)
+
+    def _check_bindings(self, where: str, input_shape: Shape) -> None:
+        weights, shape = self._extras.get("row_weights"), self._shape_of_rows(input_shape)
+        if weights is None or weights.shape == shape:
+            return
+        # Weights made for the built size also serve a smaller batch.
+        rows = self.rows(input_shape).total
+        if weights.size < rows or (weights.ndim > 1 and weights.shape[1:] != shape[1:]):
+            raise ValueError(
+                f"{where}: row_weights must have shape {shape}, or be flat with at least {rows} "
+                f"values, got {weights.shape}"
+            )
+
+    def _as_rows(self, inputs: Sequence[Array]) -> tuple[Array, Array, Array]:
+        rows = self.rows(inputs[0].shape)
+        bound = self._extras.get("row_weights")
+        weights = np.ones(rows.total) if bound is None else bound.numpy().ravel()[: rows.total]
+        a, b = (array.reshape(rows) for array in inputs)
+        return a, b, weights.astype(np.float64).reshape(rows.outer, 1, rows.inner)
+
+    def _divisor(self, weights: Array) -> float:
+        return (float(weights.sum()) or np.inf) if self.config.reduction == "mean" else 1.0
+
+    def reference(self, inputs: Sequence[Array], parameters: Mapping[str, Array]) -> Array:
+        a, b, weights = self._as_rows(inputs)
+        losses = reference.forward(a, b, weights, self.config.epsilon)
+        if self.config.reduction == "none":
+            return losses.reshape(self.output_shape(inputs[0].shape))
+        return np.array(losses.sum() / self._divisor(weights))
+
+    def reference_gradients(
+        self, inputs: Sequence[Array], parameters: Mapping[str, Array], output_grad: Array
+    ) -> Mapping[str, Array]:
+        a, b, weights = self._as_rows(inputs)
+        grad = output_grad.reshape(weights.shape) if output_grad.ndim else output_grad
+        grad = grad * weights / self._divisor(weights)
+        return {
+            "a": reference.backward(a, b, grad, self.config.epsilon),
+            "b": reference.backward(b, a, grad, self.config.epsilon),
+        }

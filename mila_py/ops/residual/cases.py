@@ -1,0 +1,7 @@
+from mila_py.ops.cases import Case
+from mila_py.ops.residual.op import ResidualConfig, ResidualOp
+
+CASES = [
+    Case("aligned", ResidualOp, ResidualConfig(), (37, 67)),
+    Case("odd-address", ResidualOp, ResidualConfig(scaling_factor=-0.3), (1001,), offset=1),
+]

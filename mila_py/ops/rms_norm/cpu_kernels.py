@@ -1,0 +1,56 @@
+"""RMS normalisation: two passes over each row, the second from cache."""
+
+from mila_py.compute.cpu.jit import cpu_kernel
+from mila_py.compute.cpu.lanes import splat, sqrt
+from mila_py.compute.cpu.rows import my_partials, my_rows, row_at
+from mila_py.compute.cpu.spans import Span
+
+
+@cpu_kernel
+def forward(
+    chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
+    x: Span, weight: Span, bias: Span, y: Span, rstds: Span, epsilon: float, unit_offset: float,
+) -> None:  # fmt: skip
+    for n in my_rows(chunk, chunks, strided, rows, inner):
+        row = row_at(n, strided, width, inner)
+        squares = splat(0)
+        for i in row.steps():
+            value = row.load(x, i)
+            squares += value * value
+        rstd = 1 / sqrt(row.sum(squares) / width + epsilon)
+        row.store_statistic(rstds, rstd)
+        for i in row.steps():
+            row.prefetch_next(x, i)
+            value = row.load(x, i) * rstd * (row.load_column(weight, i) + unit_offset)
+            if bias:
+                value += row.load_column(bias, i)
+            row.store(y, i, value)
+
+
+@cpu_kernel
+def backward(
+    chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
+    x: Span, weight: Span, rstds: Span, dy: Span, dx: Span,
+    weight_partials: Span, bias_partials: Span, unit_offset: float,
+) -> None:  # fmt: skip
+    dweight = my_partials(weight_partials, chunk, chunks)
+    dbias = my_partials(bias_partials, chunk, chunks)
+    for n in my_rows(chunk, chunks, strided, rows, inner):
+        row = row_at(n, strided, width, inner)
+        rstd = row.load_statistic(rstds)
+        along = splat(0)
+        for i in row.steps():
+            grad = row.load(dy, i)
+            product = grad * (row.load(x, i) * rstd)
+            along += product * (row.load_column(weight, i) + unit_offset)
+            if dweight:
+                row.add_to_column(dweight, i, product)
+            if dbias:
+                row.add_to_column(dbias, i, grad)
+        if dx:
+            along = row.sum(along) / width
+            for i in row.steps():
+                row.prefetch_next(x, i)
+                row.prefetch_next(dy, i)
+                scale = row.load_column(weight, i) + unit_offset
+                row.store(dx, i, (row.load(dy, i) * scale - row.load(x, i) * rstd * along) * rstd)

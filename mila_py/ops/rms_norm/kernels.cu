@@ -1,0 +1,54 @@
+// RMS normalisation. T is the data's type and P the parameters'. See reference.py for the formulas.
+#include "rows.cuh"
+
+// variants: T,P = data_and_parameters; LAYOUT
+template <class T, class P, int LAYOUT>
+__global__ void __launch_bounds__(MOST_THREADS)
+rms_norm_forward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
+                 const P* __restrict__ weight, const P* __restrict__ bias, T* __restrict__ y,
+                 float* __restrict__ rstds, float epsilon, float unit_offset) {
+    Row<T, LAYOUT> row(rows, width, inner);
+    const auto xs = row.read(x);
+    float squares = 0.f;
+    row.each([&](auto at) {
+        const auto value = xs[at];
+        squares = dot(value, value, squares);
+    });
+    const float rstd = rsqrtf(row.sum(squares) / row.width + epsilon);
+    row.store_statistic(rstds, rstd);
+    row.each([&](auto at) {
+        auto value = xs[at] * rstd * (row.load_column(weight, at) + unit_offset);
+        if (bias) value += row.load_column(bias, at);
+        row.store(y, at, value);
+    });
+}
+
+// variants: T,P = data_and_parameters; LAYOUT
+template <class T, class P, int LAYOUT>
+__global__ void __launch_bounds__(MOST_THREADS)
+rms_norm_backward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
+                  const P* __restrict__ weight, const T* __restrict__ dy, T* __restrict__ dx,
+                  const float* __restrict__ rstds, float* weight_partials, float* bias_partials,
+                  float unit_offset) {
+    Row<T, LAYOUT> row(rows, width, inner);
+    ColumnSums dweight(row, weight_partials), dbias(row, bias_partials);
+    for (; row.more(); row.next()) {
+        const auto xs = row.read(x), dys = row.read(dy);
+        const float rstd = row.load_statistic(rstds);
+        float along = 0.f;
+        row.each([&](auto at) {
+            const auto grad = dys[at], product = grad * (xs[at] * rstd);
+            along = dot(product, row.load_column(weight, at) + unit_offset, along);
+            dweight.add(row, at, product);
+            dbias.add(row, at, grad);
+        });
+        if (!dx) continue;
+        along = row.sum(along) / row.width;
+        row.each([&](auto at) {
+            const auto scale = row.load_column(weight, at) + unit_offset;
+            row.store(dx, at, (dys[at] * scale - xs[at] * rstd * along) * rstd);
+        });
+    }
+    dweight.finish(row);
+    dbias.finish(row);
+}

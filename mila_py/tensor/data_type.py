@@ -1,0 +1,77 @@
+"""Element types, their spellings, and the conversion of host data to them."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+
+class TensorDataType(Enum):
+    """A storage type. `TensorDataType(x)` also takes "fp32", "float32" or a NumPy dtype."""
+
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+    INT32 = "int32"
+
+    def __init__(self, value: str) -> None:
+        scalars = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+        self.numpy_dtype: np.dtype[Any] = np.dtype(scalars.get(value, np.int32))
+        self.itemsize: int = self.numpy_dtype.itemsize
+        self.is_floating: bool = value in scalars
+
+    @classmethod
+    def _missing_(cls, value: object) -> TensorDataType:
+        is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
+        for member in cls:
+            if isinstance(value, str):
+                if value.lower() in (member.value, member.numpy_dtype.name):
+                    return member
+            elif (is_scalar_type or isinstance(value, np.dtype)) and member.numpy_dtype == value:
+                return member
+        # Enum passes on only ValueError from here, so `as_data_type` is what raises TypeError.
+        raise ValueError(f"dtype must be one of fp32, fp16, bf16 and int32, got {value!r}")
+
+    def __str__(self) -> str:
+        return self.value
+
+
+DataTypeLike: TypeAlias = TensorDataType | str | np.dtype[Any] | type[np.generic]
+
+
+def as_data_type(value: DataTypeLike) -> TensorDataType:
+    try:
+        return TensorDataType(value)
+    except ValueError as error:
+        raise TypeError(str(error)) from None
+
+
+def natural_type(dtype: np.dtype[Any]) -> TensorDataType:
+    """The storage type that data of a NumPy dtype gets when none is asked for."""
+    if dtype == TensorDataType.BF16.numpy_dtype:
+        return TensorDataType.BF16
+    if dtype.kind == "f":
+        return TensorDataType.FP16 if dtype.itemsize == 2 else TensorDataType.FP32
+    if dtype.kind in "iub":
+        return TensorDataType.INT32
+    raise TypeError(f"a tensor holds real numbers, got data of dtype {dtype}")
+
+
+def convert(array: NDArray[Any], dtype: TensorDataType) -> NDArray[Any]:
+    """`array` as `dtype`, itself if it already is. Values that INT32 would change are refused."""
+    if array.dtype == dtype.numpy_dtype:
+        return array
+    source = natural_type(array.dtype)
+    if dtype is TensorDataType.INT32 and array.size:
+        if source.is_floating:
+            array = array.astype(np.float64)
+            if not np.array_equal(array, np.trunc(array)):
+                raise ValueError("an int32 tensor holds whole numbers, got a fraction or NaN")
+        low, high = array.min().item(), array.max().item()
+        if low < -(2**31) or high >= 2**31:
+            raise ValueError(f"values from {low} to {high} do not fit in int32")
+    return array.astype(dtype.numpy_dtype)

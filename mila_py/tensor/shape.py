@@ -1,0 +1,26 @@
+"""Shapes: tuples of Python ints, whatever the caller wrote them as."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = int | Sequence[int]
+
+
+def is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def as_shape(value: Any, what: str = "shape", *, least: int = 0) -> Shape:
+    """`value` as a shape whose sizes are all `least` or more. An int is a 1-D shape."""
+    is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)
+    sizes = value if is_sequence else (value,)
+    if not all(map(is_integer, sizes)):
+        raise TypeError(f"{what} must be an int or a sequence of ints, got {value!r}")
+    shape = tuple(map(int, sizes))
+    if shape and min(shape) < least:
+        raise ValueError(f"{what} must have sizes of at least {least}, got {shape}")
+    return shape

@@ -1,0 +1,175 @@
+"""What tensors do alike on every device."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from numbers import Real
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mila_py.tensor.data_type import TensorDataType, convert
+from mila_py.tensor.device import Device
+from mila_py.tensor.shape import Shape, ShapeLike, as_shape
+
+
+class TensorContext(Protocol):
+    """What a tensor needs from the execution context that made it."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def _serial(self) -> int: ...
+
+    def synchronize(self) -> None: ...
+
+    def _refuse_in_capture(self, what: str) -> None: ...
+
+    def _download(self, tensor: Tensor) -> NDArray[Any]: ...
+
+    def _assign(self, target: Tensor, source: Any) -> None: ...
+
+    def _fill(self, target: Tensor, value: NDArray[Any]) -> None: ...
+
+
+class Tensor(ABC):
+    """A dense, C-contiguous array whose address and shape never change. Contexts make them."""
+
+    __slots__ = ("__weakref__", "_address", "_array", "_context", "_dtype", "_key", "_writable")
+
+    def __init__(self, context: TensorContext, array: Any, dtype: TensorDataType) -> None:
+        self._context = context
+        self._array = array
+        self._dtype = dtype
+        self._address, self._writable = self._locate(array)
+        # Equal keys mean that every check and launch comes out the same. A string, because it
+        # caches its hash and the look-up of a known call is little else.
+        self._key = f"{context._serial} {self._address} {array.shape} {dtype} {self._writable}"
+
+    @staticmethod
+    @abstractmethod
+    def _locate(array: Any) -> tuple[int, bool]:
+        """The address of an array's first element, and whether it may be written."""
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = self._array.shape
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        size: int = self._array.size
+        return size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    @property
+    def dtype(self) -> TensorDataType:
+        return self._dtype
+
+    @property
+    def device(self) -> Device:
+        return self._context.device
+
+    @property
+    def context(self) -> TensorContext:
+        return self._context
+
+    @property
+    def address(self) -> int:
+        """Where the first element lies in the device's memory."""
+        return self._address
+
+    @property
+    def data(self) -> Any:
+        """The NumPy or CuPy array over the same memory."""
+        self._require_host_access("Tensor.data")
+        # A fresh view, so that setting its shape or dtype cannot change this tensor's.
+        return self._array.view()
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, after all queued work. BF16 comes as `ml_dtypes.bfloat16`."""
+        self._require_host_access("Tensor.numpy()")
+        array = self._context._download(self)
+        self._context.synchronize()
+        return array
+
+    def item(self) -> float:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"Tensor.item() needs exactly one element, got shape {self.shape}")
+        value: float = self.numpy().item()
+        return value
+
+    def copy_from(self, source: Any) -> None:
+        """Overwrite with an array or tensor of the same shape, converting its dtype."""
+        self._require_writable("Tensor.copy_from()")
+        self._context._assign(self, source)
+
+    def fill(self, value: float) -> None:
+        """Set every element to `value`."""
+        self._require_writable("Tensor.fill()")
+        if not isinstance(value, Real | np.generic):
+            raise TypeError(f"Tensor.fill() takes a number, got {type(value).__name__}")
+        element = convert(np.asarray(value), self._dtype)
+        if self.size:
+            self._context._fill(self, element)
+
+    def reshape(self, shape: ShapeLike, *more: int) -> Self:
+        """A view with another shape. One size may be -1."""
+        sizes = as_shape((shape, *more) if more else shape, least=-1)
+        known = math.prod(size for size in sizes if size != -1)
+        if sizes.count(-1) == 1 and known:
+            sizes = tuple(self.size // known if size == -1 else size for size in sizes)
+        if -1 in sizes or math.prod(sizes) != self.size:
+            raise ValueError(f"cannot reshape {self.shape} to {(shape, *more) if more else shape}")
+        return self._view(self._array.reshape(sizes))
+
+    def __getitem__(self, rows: slice) -> Self:
+        """The view `t[start:stop]` along the first axis."""
+        if not isinstance(rows, slice):
+            raise TypeError(f"a tensor is indexed as t[start:stop], got {rows!r}; see .data")
+        if rows.step not in (None, 1) or not self.shape:
+            raise ValueError(f"{rows} of shape {self.shape} is not a contiguous run of rows")
+        return self._view(self._array[rows])
+
+    def _view(self, array: Any) -> Self:
+        return type(self)(self._context, array, self._dtype)
+
+    def _overlaps(self, other: Tensor) -> bool:
+        start = max(self._address, other._address)
+        return start < min(self._address + self.nbytes, other._address + other.nbytes)
+
+    def _require_host_access(self, what: str) -> None:
+        self._context._refuse_in_capture(what)
+
+    def _require_writable(self, what: str) -> None:
+        if not self._writable:
+            raise ValueError(f"{what} must be writable, but the tensor wraps read-only memory")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a tensor becomes a NumPy array by a copy; .data shares its memory")
+        return np.asarray(self.numpy(), dtype)
+
+    @abstractmethod
+    def __dlpack__(self, **options: Any) -> Any: ...
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self._array.__dlpack_device__()
+        return device
+
+    def __repr__(self) -> str:
+        # No values: printing must not wait for the device, or fail during capture.
+        return (
+            f"{type(self).__name__}(shape={self.shape}, dtype={self._dtype}, device={self.device})"
+        )

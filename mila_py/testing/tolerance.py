@@ -1,0 +1,49 @@
+"""The one rule for whether a result is right."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from mila_py.tensor import TensorDataType
+
+# What FP32 arithmetic may lose in long sums and cancellation, as a share of the largest value.
+ARITHMETIC = 1e-5
+
+
+def assert_close(
+    actual: NDArray[Any],
+    expected: Any,
+    what: str = "the result",
+    *,
+    least_scale: float = 0.0,
+    rounded_to: TensorDataType | None = None,
+) -> None:
+    """Raise AssertionError unless `actual` is `expected`, computed in FP32 and rounded once.
+
+    NaN and infinity must match exactly. `least_scale` is the size of the terms, for a result that
+    may cancel to nothing. `rounded_to` allows for intermediates that were stored in that type.
+    """
+    wanted = np.asarray(expected, np.float64)
+    if actual.shape != wanted.shape:
+        raise AssertionError(f"{what} has shape {actual.shape}, expected {wanted.shape}")
+    storage = ml_dtypes.finfo(actual.dtype)
+    got, finite = actual.astype(np.float64), np.isfinite(wanted)
+    share = ARITHMETIC
+    if rounded_to is not None and rounded_to.itemsize == 2:
+        share += 2 * float(ml_dtypes.finfo(rounded_to.numpy_dtype).eps)
+    scale = max(least_scale, np.abs(wanted[finite]).max(initial=0.0))
+    with np.errstate(invalid="ignore"):
+        rounding = np.maximum(
+            np.abs(wanted) * float(storage.eps), float(storage.smallest_subnormal)
+        )
+        allowed = rounding / 2 + share * scale
+        same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+        wrong = ~(same | (finite & (np.abs(got - wanted) <= allowed)))
+    if wrong.any():
+        at = tuple(map(int, np.argwhere(wrong)[0]))
+        raise AssertionError(
+            f"{what} is wrong in {wrong.sum()} of {wrong.size} places, first at {at}: got "
+            f"{got[at]:.8g}, expected {wanted[at]:.8g} ± {np.asarray(allowed)[at]:.2g}"
+        )
