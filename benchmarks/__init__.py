@@ -1,0 +1,1 @@
+"""The project's speed floors, and the command that checks them: `python -m benchmarks`."""

@@ -1,0 +1,73 @@
+"""PyTorch as a peer. It is optional, and is imported only once it is asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.util
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+from mila_py.compute import CpuExecutionContext, CudaExecutionContext, ExecutionContext
+from mila_py.tensor import Tensor, TensorDataType
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def load(context: ExecutionContext) -> Any:
+    """The `torch` module; None if it is not installed or cannot use the context's device."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    on_gpu = isinstance(context, CudaExecutionContext)
+    return None if on_gpu and not torch.cuda.is_available() else torch
+
+
+@contextlib.contextmanager
+def beside(torch: Any, context: ExecutionContext) -> Iterator[None]:
+    """Give PyTorch the context's threads, or its stream, which is where the events are."""
+    if isinstance(context, CudaExecutionContext):
+        with torch.cuda.stream(torch.cuda.ExternalStream(context.stream.ptr, context.device.index)):
+            yield
+    elif isinstance(context, CpuExecutionContext):
+        before = torch.get_num_threads()
+        torch.set_num_threads(context.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+def view(torch: Any, tensor: Tensor) -> Any:
+    """The same memory as a PyTorch tensor, so that neither side has better pages or alignment."""
+    if tensor.dtype is TensorDataType.BF16:  # Which NumPy cannot export.
+        return torch.from_dlpack(tensor.data.view("int16")).view(torch.bfloat16)
+    return torch.from_dlpack(tensor.data)
+
+
+def check(torch: Any, what: str, theirs: Any, ours: Any, data_type: TensorDataType) -> None:
+    """Raise AssertionError unless PyTorch's result is ours, which has met the reference.
+
+    This shows that both do the same job. It allows for PyTorch rounding every intermediate.
+    """
+    if theirs.shape != ours.shape:
+        raise AssertionError(f"{what} has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}")
+    share = {TensorDataType.FP16: 2**-7, TensorDataType.BF16: 2**-4}.get(data_type, 1e-4)
+    error = float((theirs.detach().float() - ours.float()).abs_().max())
+    allowed = share * float(ours.abs().max())
+    if not error <= allowed:
+        raise AssertionError(f"{what} is off by {error:.3g}, where {allowed:.3g} is allowed")
+
+
+def remove_page_faults() -> bool:
+    """Make malloc keep what is freed, for the rest of the process. False where it is not glibc's.
+
+    Otherwise it returns large blocks to the system, and PyTorch, which allocates every result,
+    spends most of its time having them mapped and zeroed again.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))

@@ -1,0 +1,1 @@
+"""Timing calls, and measuring what the machine can do at best."""

@@ -1,0 +1,134 @@
+"""Times contenders against each other, so that a drifting machine treats them alike."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from mila_py.compute import CudaExecutionContext, ExecutionContext
+
+Call: TypeAlias = Callable[[], object]
+
+ROUNDS = 6
+# Calls are timed in batches of at least this many seconds, beside which the clock costs nothing.
+_BATCH = 5e-4
+# After a pause, threads must wake, the clock speed rise and the caches fill.
+_WARM_UP = 0.01
+# The kernel adds up other threads' time only on its tick, which may be this far apart.
+_NAP, _MOST_NAPS = 0.01, 30
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median time of a call, and the interquartile range as a share of it."""
+
+    seconds: float
+    spread: float
+    samples: int
+
+
+class Clock(Protocol):
+    def time(self, calls: Sequence[Call]) -> float:
+        """The seconds that the calls take, one after another; NaN if the device cannot tell."""
+
+    def settle(self) -> None:
+        """Wait until nothing is left of the last contender's work."""
+
+
+class HostClock:
+    def time(self, calls: Sequence[Call]) -> float:
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return time.perf_counter() - start
+
+    def settle(self) -> None:
+        """A thread pool spins for a while after its work, on the cores that the next one needs."""
+        for _ in range(_MOST_NAPS):
+            before = time.process_time()
+            time.sleep(_NAP)
+            if time.process_time() - before < _NAP / 10:
+                return
+
+
+class EventClock:
+    """Times what the calls queue on a context's stream."""
+
+    def __init__(self, context: CudaExecutionContext) -> None:
+        import cupy
+
+        self._context, self._cuda = context, cupy.cuda
+
+    def time(self, calls: Sequence[Call]) -> float:
+        with self._cuda.Device(self._context.device.index):
+            start, stop = self._cuda.Event(), self._cuda.Event()
+            start.record(self._context.stream)
+            for call in calls:
+                call()
+            stop.record(self._context.stream)
+            stop.synchronize()
+            return float(self._cuda.get_elapsed_time(start, stop)) / 1000
+
+    def settle(self) -> None:
+        self._context.synchronize()
+
+
+def clock_for(context: ExecutionContext) -> Clock:
+    return EventClock(context) if isinstance(context, CudaExecutionContext) else HostClock()
+
+
+def measure(
+    clock: Clock, contenders: Mapping[str, Sequence[Call]], seconds: float = 0.2
+) -> dict[str, Timing]:
+    """Time each contender for at least `seconds`. Empty if the clock cannot tell the time.
+
+    A contender is one or more calls that do the same work on different memory, made in turn.
+    In each round every contender gets a quiet machine, a warm-up and a block of samples. Every
+    second round runs backwards, which cancels a steady drift.
+    """
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"measure: seconds must be positive and finite, got {seconds!r}")
+    if empty := [name for name, calls in contenders.items() if not calls]:
+        raise ValueError(f"measure: every contender needs a call, got none for {empty}")
+    # A first call may compile or plan, so it is never a sample.
+    if math.isnan(sum(clock.time(calls) for calls in contenders.values())):
+        return {}
+    turns = {name: itertools.cycle(calls) for name, calls in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for number in range(ROUNDS):
+            for name in reversed(turns) if number % 2 else turns:
+                clock.settle()
+                samples[name] += _block(clock, turns[name], seconds / ROUNDS)
+    finally:
+        if collecting:
+            gc.enable()
+    return {name: _summary(times) for name, times in samples.items()}
+
+
+def _block(clock: Clock, calls: Iterator[Call], seconds: float) -> list[float]:
+    count, spent = 1, 0.0
+    while spent < _WARM_UP:
+        taken = clock.time(list(itertools.islice(calls, count)))
+        spent += taken
+        count *= 2 if taken < _BATCH else 1
+    samples, spent = [], 0.0
+    while spent < seconds:
+        taken = clock.time(list(itertools.islice(calls, count)))
+        spent += taken
+        samples.append(taken / count)
+    return samples
+
+
+def _summary(samples: Sequence[float]) -> Timing:
+    low, median, high = map(float, np.quantile(samples, [0.25, 0.5, 0.75]))
+    return Timing(median, (high - low) / median, len(samples))

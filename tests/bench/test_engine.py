@@ -1,0 +1,172 @@
+"""The benchmark's checks and arithmetic. Every timing here is made up."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks.floors import FLOORS
+from mila_py.bench import OpWorkload, engine, pytorch, run, table, workload_names, workloads_of
+from mila_py.bench.workload import BOTH, FORWARD
+from mila_py.bench.workloads.cosine_loss import cosine_embedding_loss, cosine_similarity
+from mila_py.bench.workloads.residual import add, add_into
+from mila_py.ops.cosine_loss import CosineLossConfig, CosineLossOp, CpuCosineLossOp
+from mila_py.ops.residual import ResidualConfig, ResidualOp
+from mila_py.tuning import limits
+from mila_py.tuning.timer import Timing
+
+COSINE = OpWorkload(CosineLossOp, CosineLossConfig(), (4, 32), [cosine_similarity], fixed=("b",))
+ADD = OpWorkload(ResidualOp, ResidualConfig(), (256,), [add], into=add_into, passes=(FORWARD,))
+
+
+class AlwaysOne(CpuCosineLossOp):
+    """Nearly right on independent noise, and very fast."""
+
+    def _forward(self, a, b, output, state):
+        output.fill(1)
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    """PyTorch with a compiler that changes nothing, and malloc left alone."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(pytorch, "remove_page_faults", lambda: True)
+    return torch
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """Seconds by a contender's name or kind, in place of the timer's."""
+    times = {"ours": 1e-6, "eager": 8e-6, "compiled": 4e-6, "copy": 5e-7}
+
+    def measure(clock, contenders, seconds):
+        for calls in contenders.values():
+            calls[0]()
+        return {n: Timing(times.get(n, times[n.split()[0]]), 0.0, 6) for n in contenders}
+
+    monkeypatch.setattr(engine, "measure", measure)
+    return times
+
+
+def test_bytes_and_ratios(cpu, torch, times):
+    times["eager cosine_embedding_loss"] = 6e-6
+    workload = dataclasses.replace(COSINE, formulas=[cosine_similarity, cosine_embedding_loss])
+    forward, both = run(cpu, workload)
+    assert (forward.passes, both.passes, both.rejected) == (FORWARD, BOTH, {})
+    assert (forward.bytes_moved, both.bytes_moved) == (2 * 512 + 4, 5 * 512 + 8)
+    assert (both.ratio("eager"), both.ratio("compiled")) == pytest.approx((6, 4))
+    assert both.bandwidth == pytest.approx(2568e6)
+    assert both.share_of_copy == pytest.approx(2568e6 / ((3 * 512 + 8) / 5e-7))
+
+
+def test_a_wrong_kernel_gets_no_time(cpu, times):
+    (result,) = run(cpu, dataclasses.replace(COSINE, op_class=AlwaysOne), peers=False)
+    assert result.timings == {}
+    assert "the output is wrong" in result.rejected["ours"]
+    assert "WRONG" in table.lines(result)[0]
+
+
+def test_a_peer_that_does_another_job_gets_no_time(cpu, torch, times):
+    def summed(torch, a, b):
+        return cosine_similarity(torch, a, b) * len(a)
+
+    def wrong_gradient(torch, a, b):
+        return cosine_similarity(torch, a, b) + (a - a.detach()).sum()
+
+    def not_a_number(torch, a, b):
+        return cosine_similarity(torch, a, b) * float("nan")
+
+    formulas = [summed, wrong_gradient, not_a_number]
+    forward, both = run(cpu, dataclasses.replace(COSINE, formulas=formulas))
+    assert [name for name in forward.timings if "eager" in name] == ["eager wrong_gradient"]
+    assert both.ratio("eager") is None
+    assert "the gradient of a is off" in both.rejected["eager wrong_gradient"]
+    assert both.seconds() == times["ours"]
+
+
+def test_a_peer_that_writes_nothing_gets_no_time(cpu, torch, times):
+    def idle(torch, out, a, b):
+        return lambda: None
+
+    (result,) = run(cpu, dataclasses.replace(ADD, into=idle))
+    assert list(result.rejected) == ["eager idle"]
+
+
+def test_a_compiler_that_fails_costs_only_its_column(cpu, torch, times, monkeypatch):
+    def fail(function, **options):
+        raise RuntimeError("no C++ compiler\nand a long story")
+
+    monkeypatch.setattr(torch, "compile", fail)
+    (result,) = run(cpu, ADD)
+    assert result.rejected == {"compiled add": "no C++ compiler"}
+    assert result.ratio("eager") == pytest.approx(8)
+
+
+def test_pytorch_shares_memory_in_every_dtype(cpu, torch, dtype):
+    tensor = cpu.tensor([1.5, -2.0], dtype)
+    view = pytorch.view(torch, tensor)
+    assert (view.data_ptr(), view.tolist()) == (tensor.address, [1.5, -2.0])
+
+
+def test_the_simulator_runs_rotated_inputs_and_reports_no_time(cuda, sim, monkeypatch):
+    monkeypatch.setattr(limits, "cache_bytes", lambda context: 4096)
+    (contest,) = ADD.contests(cuda, None)
+    with sim.measure() as measured:
+        for call in contest.calls:
+            call()
+    assert len({base for launch in measured.launches for base in launch.loaded_by_allocation}) == 6
+    (result,) = run(cuda, ADD, peers=False)
+    assert (result.timings, result.rejected, result.share_of_copy) == ({}, {}, None)
+    assert "tells no time" in table.lines(result)[0]
+
+
+def test_every_floor_has_a_workload_and_pytorch_is_not_imported():
+    workloads = [workload for name in workload_names() for workload in workloads_of(name)]
+    assert len({workload.label for workload in workloads}) == len(workloads)
+    assert set(FLOORS) <= {(w.label, passes) for w in workloads for passes in w.passes}
+    script = (
+        "import sys, mila_py.bench as b; list(map(b.workloads_of, b.workload_names()));"
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("seconds", "outcome"), [(1e-6, "met"), (9e-6, "missed")])
+def test_the_command_holds_results_to_their_floors(
+    torch, times, tmp_path, capsys, seconds, outcome
+):
+    times["ours"], path = seconds, tmp_path / "figures.json"
+    status = command.main(["residual", "--match", " 256 ", "--json", str(path)])
+    assert status == (outcome == "missed")
+    assert capsys.readouterr().out.rstrip().endswith(outcome)
+    report = json.loads(path.read_text())
+    assert [floor["outcome"] for floor in report["floors"]] == [outcome]
+    assert [rows[0]["seconds"] for rows in report["results"].values()] == [seconds] * 2
+
+
+def test_the_command_works_without_pytorch(times, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(pytorch, "remove_page_faults", lambda: True)
+    assert command.main(["residual", "--match", " 256 "]) == 0
+    assert capsys.readouterr().out.rstrip().endswith("not measured")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rmsnorm"], "the benchmarks are"),
+        (["--match", "7x7"], "fits none"),
+        (["--seconds", "0"], "must be positive"),
+        (["--json", "no/such/folder.json"], "a folder that exists"),
+        (["--device", "tpu"], "tpu"),
+    ],
+)
+def test_the_command_refuses_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments)
+    assert message in capsys.readouterr().err
