@@ -1,5 +1,8 @@
 """DNN operations with a hand-written forward and backward, on CUDA and the CPU."""
 
+import importlib
+from types import ModuleType
+
 from mila_py.compute import (
     BinaryOperation,
     BuildContext,
@@ -34,3 +37,12 @@ __all__ = [
     "UnaryOperation",
     "create_context",
 ]
+
+_SUBPACKAGES = ("nn", "ops", "optim", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`mila_py.ops` and its like work without an import of their own, and load when first used."""
+    if name not in _SUBPACKAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

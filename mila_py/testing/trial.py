@@ -123,13 +123,14 @@ class Trial:
                 self.backward()
 
         first = self._run(step, before)
+        self._check_nothing_else_changed()
         self._compare(first, expected, gradients, before)
         again = self._run(op.context.capture(step).replay if capture else step, before)
         for name, array in first.items():
             if array.tobytes() != again[name].tobytes():
                 how = "in a replay of its capture" if capture else "in a second run"
-                raise AssertionError(f"{op.name}: {name} has other bits {how}")
-        self._check_nothing_else_changed()
+                what = name if name == "output" else f"the gradient of {name}"
+                raise AssertionError(f"{op.name}: {what} has other bits {how}")
 
     def _expected_gradients(
         self, inputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Array]

@@ -1,0 +1,38 @@
+# Needs only Python 3.11+ and make. Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+COMMA := ,
+# cuda12 or cuda13 to suit the NVIDIA driver; empty if there is none.
+CUDA ?= $(shell $(PYTHON) -I mila_py/compute/cuda/driver.py)
+
+.PHONY: demo test lint bench kernel-report
+
+demo: $(VENV)/examples.installed
+	$(BIN)/python examples/train_digits.py $(ARGS)
+
+test: $(VENV)/test.installed
+	$(BIN)/python -m pytest -n 2 -q $(ARGS)
+
+lint: $(VENV)/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/test.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+kernel-report: $(VENV)/test.installed
+	$(BIN)/python -m tools.kernel_report $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/examples.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[examples$(addprefix $(COMMA),$(CUDA))]'
+	touch $@
+
+$(VENV)/test.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[test$(if $(filter cuda12,$(CUDA)),-cuda12)]'
+	touch $@

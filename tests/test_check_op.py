@@ -1,0 +1,105 @@
+"""`check_op` on a user's own op: it passes a right one and names each planted fault."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import mila_py as mila
+from mila_py.compute import CpuOperation, ParameterSpec
+from mila_py.compute.cpu.jit import cpu_kernel
+from mila_py.compute.specs import constant
+from mila_py.ops import CosineLossConfig, CpuCosineLossOp
+from mila_py.testing import check_op
+
+FAULTS = {
+    "none": None,
+    "slightly off": "the output is wrong",
+    "skips the last": "the output is wrong in 1 of",
+    "writes past the end": "wrote outside output",
+    "accumulates dx": "the gradient of input is wrong",
+    "overwrites dweight": "the gradient of weight is wrong",
+    "clobbers dy": "changed output_grad",
+}
+
+
+@dataclass(frozen=True)
+class GainConfig:
+    fault: int
+
+
+class GainOp(mila.UnaryOperation[GainConfig]):
+    def parameter_specs(self, input_shape=None):
+        return [ParameterSpec("weight", (1,), constant(1))]
+
+    def reference(self, inputs, parameters):
+        return inputs[0] ** 2 * parameters["weight"]
+
+
+@cpu_kernel
+def gain_forward(chunk, chunks, fault, x, weight, y):
+    for i in range(len(x) - (fault == 2)):
+        y[i] = x[i] ** 2 * weight[0] * (1.0001 if fault == 1 else 1.0)
+    if fault == 3:
+        y[len(x)] = 0
+
+
+@cpu_kernel
+def gain_backward(chunk, chunks, fault, x, weight, dy, dx, dweight):
+    total = 0.0 if fault == 5 else dweight[0]
+    for i in range(len(x)):
+        dx[i] = 2 * x[i] * weight[0] * dy[i] + (dx[i] if fault == 4 else 0)
+        total += x[i] ** 2 * dy[i]
+    dweight[0] = total
+    if fault == 6:
+        dy[0] = 0
+
+
+class CpuGainOp(GainOp, CpuOperation):
+    def _forward(self, input, output, state):
+        weight = self.parameter("weight")
+        self.context.kernel(gain_forward).launch(1, self.config.fault, input, weight, output)
+
+    def _backward(self, input, output_grad, input_grad, state):
+        tensors = input, self.parameter("weight"), output_grad, input_grad, self.gradient("weight")
+        self.context.kernel(gain_backward).launch(1, self.config.fault, *tensors)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_faults(cpu, fault):
+    op, weight = GainOp(cpu, GainConfig(list(FAULTS).index(fault))), cpu.ones(1)
+    op.set_parameters(weight)
+    if FAULTS[fault]:
+        with pytest.raises(AssertionError, match=FAULTS[fault]):
+            check_op(op, (9, 31))
+    else:
+        check_op(op, (9, 31))
+    assert op.parameter("weight") is weight and weight.item() == 1 and not op.is_built
+
+
+def test_a_cosine_loss_that_always_says_one_fails(cpu):
+    class Constant(CpuCosineLossOp):
+        def _forward(self, a, b, output, state):
+            super()._forward(a, b, output, state)
+            output.fill(1)
+
+    with pytest.raises(AssertionError, match="the output is wrong"):
+        check_op(Constant(cpu, CosineLossConfig()), (128, 4096))
+    assert type(mila.ops.CosineLossOp(cpu, CosineLossConfig())) is CpuCosineLossOp
+
+
+def test_the_bases_are_abstract_and_a_missing_device_is_named(cpu, cuda):
+    for base in (mila.Operation, mila.UnaryOperation, mila.BinaryOperation):
+        with pytest.raises(TypeError, match="abstract"):
+            base(cpu, None)
+    with pytest.raises(TypeError, match="GainOp has no class for cuda"):
+        GainOp(cuda, GainConfig(0))
+
+
+def test_a_hook_that_computes_on_the_host_is_refused(cpu):
+    class Eager(CpuGainOp):
+        def _forward(self, input, output, state):
+            np.square(input.data, out=output.data)
+
+    with pytest.raises(RuntimeError, match="in an op's hook"):
+        check_op(Eager(cpu, GainConfig(0)), (2, 2))
