@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mila_py.compute.context import ExecutionContext
 from mila_py.compute.cuda import driver
+from mila_py.compute.cuda.cublas import Cublas
 from mila_py.compute.cuda.launcher import CudaKernel, TemplateArgument, elementwise_grid, is_aligned
 from mila_py.compute.cuda.source import load_source
 from mila_py.compute.recording import Program
@@ -29,12 +30,19 @@ class CudaExecutionContext(ExecutionContext):
 
     `stream` is a CuPy stream, or another library's that has `__cuda_stream__`. By default the
     context makes a blocking stream, which stays in order with work on the default stream.
+
+    `tf32` lets FP32 matrix products run on tensor cores, which keep 10 of an operand's 23
+    fraction bits.
     """
 
-    def __init__(self, index: int = 0, stream: Any = None) -> None:
+    def __init__(self, index: int = 0, stream: Any = None, *, tf32: bool = False) -> None:
         if not is_integer(index):
             raise TypeError(f"CudaExecutionContext: index must be an int, got {index!r}")
+        if not isinstance(tf32, bool):
+            raise TypeError(f"CudaExecutionContext: tf32 must be True or False, got {tf32!r}")
         super().__init__(Device(DeviceType.CUDA, int(index)))
+        self._tf32 = tf32
+        self._cublas: Cublas | None = None
         try:
             import cupy
 
@@ -82,6 +90,18 @@ class CudaExecutionContext(ExecutionContext):
     def stream(self) -> Any:
         """The CuPy stream that all of this context's work is queued on."""
         return self._stream
+
+    @property
+    def tf32(self) -> bool:
+        return self._tf32
+
+    @property
+    def cublas(self) -> Cublas:
+        """Matrix products. The first use allocates, so an op takes this in its `_build`."""
+        if self._cublas is None:
+            self._refuse_in_capture("The first use of cuBLAS")
+            self._cublas = Cublas(self)
+        return self._cublas
 
     @property
     def multiprocessors(self) -> int:

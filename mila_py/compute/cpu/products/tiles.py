@@ -1,0 +1,120 @@
+"""What a matrix product does in registers: a tile of sums, and the transposition of a square."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from mila_py.compute.cpu.jit import primitive
+from mila_py.compute.cpu.lanes import (
+    FLOATS,
+    I32,
+    LANES,
+    Lanes,
+    call_llvm,
+    kernel_only,
+    spread,
+    vector_of,
+)
+from mila_py.compute.cpu.spans import Span, SpanType
+from mila_py.compute.cpu.storage import STORED, widen
+
+# The sums take three quarters of the registers: 24 of AVX-512's or NEON's 32, 12 of AVX2's 16.
+# That leaves room for one row of the panel and one spread number.
+TILE_ROWS = 6
+TILE_VECTORS = 2 if LANES == 32 else 1
+TILE_COLUMNS = TILE_VECTORS * LANES
+SQUARE = LANES // 2
+LINE = 64  # Bytes in a cache line.
+
+Tile: TypeAlias = tuple[Lanes, ...]  # Row by row.
+
+_TILE = types.UniTuple(FLOATS, TILE_ROWS * TILE_VECTORS)
+_I64, _FLOAT = ir.IntType(64), ir.FloatType()
+
+
+def zero_tile() -> Tile:
+    kernel_only()
+
+
+def add_outer(tile: Tile, column: int, stride: int, rows: int, row: int) -> Tile:
+    """`tile` plus the outer product of a column and a row of floats, given by their addresses.
+
+    The column's elements are `stride` bytes apart. Past the first `rows` it repeats the last.
+    """
+    kernel_only()
+
+
+def transpose_square(source: Span, at: int, stride: int, target: Span, to: int, pitch: int) -> None:
+    """Widen and transpose `SQUARE` rows of `SQUARE` elements into an FP32 target."""
+    kernel_only()
+
+
+def prefetch_line(address: int) -> None:
+    """Start fetching one line into the second-level cache. Any address is safe."""
+    kernel_only()
+
+
+@primitive(zero_tile, lambda: _TILE, ())
+def _zero_tile(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return context.make_tuple(builder, _TILE, [vector_of(_FLOAT)(None)] * len(_TILE))
+
+
+@primitive(
+    add_outer,
+    lambda tile, column, stride, rows, row: _TILE(_TILE, *[types.int64] * 4),
+    (types.UniTuple, *[types.Integer] * 4),
+)
+def _add_outer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    tile, column, stride, rows, row = values
+    vector, sums = vector_of(_FLOAT), cgutils.unpack_tuple(builder, tile)
+    start = builder.inttoptr(row, vector.as_pointer())
+    parts = [builder.load(builder.gep(start, [_I64(n)]), align=4) for n in range(TILE_VECTORS)]
+    for i in range(TILE_ROWS):
+        clamped = call_llvm(builder, "llvm.smin.i64", _I64, _I64(i), builder.sub(rows, _I64(1)))
+        address = builder.add(column, builder.mul(clamped, stride))
+        factor = spread(builder, builder.load(builder.inttoptr(address, _FLOAT.as_pointer())))
+        for n, part in enumerate(parts, i * TILE_VECTORS):
+            sums[n] = call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", vector, factor, part, sums[n])
+    return context.make_tuple(builder, _TILE, sums)
+
+
+def _square_signature(source: Any, at: Any, stride: Any, target: Any, to: Any, pitch: Any) -> Any:
+    return types.none(source, types.int64, types.int64, target, types.int64, types.int64)
+
+
+@primitive(transpose_square, _square_signature, (SpanType, types.Integer, types.Integer) * 2)
+def _transpose_square(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def pointers(span: Any, at: Any, stride: Any, element: Any) -> list[Any]:
+        data = builder.bitcast(builder.extract_value(span, 0), element.as_pointer())
+        offsets = [builder.add(at, builder.mul(stride, _I64(n))) for n in range(SQUARE)]
+        kind = ir.VectorType(element, SQUARE).as_pointer()
+        return [builder.bitcast(builder.gep(data, [offset]), kind) for offset in offsets]
+
+    storage = signature.args[0].storage
+    rows = [
+        widen(builder, builder.load(pointer, align=storage.itemsize), storage)
+        for pointer in pointers(values[0], values[1], values[2], STORED[storage])
+    ]
+    # Interleaving row i with row i + half rotates the bits of an element's index by one. After
+    # log2(SQUARE) rounds, its row and column have changed places.
+    half = SQUARE // 2
+    picks = [
+        ir.VectorType(I32, SQUARE)([start + n // 2 + n % 2 * SQUARE for n in range(SQUARE)])
+        for start in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [builder.shuffle_vector(a, b, pick) for a, b in pairs for pick in picks]
+    for row, pointer in zip(rows, pointers(values[3], values[4], values[5], _FLOAT), strict=True):
+        builder.store(row, pointer, align=4)
+    return context.get_dummy_value()
+
+
+@primitive(prefetch_line, lambda address: types.none(types.int64), (types.Integer,))
+def _prefetch_line(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    pointer = builder.inttoptr(values[0], ir.IntType(8).as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    return context.get_dummy_value()

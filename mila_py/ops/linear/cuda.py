@@ -1,0 +1,71 @@
+"""The linear layer on CUDA: three cuBLAS products, and small kernels for the bias."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mila_py.compute import BuildContext, CudaOperation, State
+from mila_py.compute.cuda.cublas import LARGEST_SIZE, Matrix
+from mila_py.compute.cuda.launcher import PACK_BYTES
+from mila_py.compute.cuda.operation import _PARTIALS_KERNELS
+from mila_py.ops.linear.op import LinearOp
+from mila_py.tensor import Tensor
+
+KERNELS = Path(__file__).with_name("kernels.cu")
+_ACROSS, _DOWN = 32, 8  # As in kernels.cu.
+_LEAST_ROWS = 4 * _DOWN  # For a block, so that partial sums stay a small part of the traffic.
+
+
+class CudaLinearOp(LinearOp, CudaOperation):
+    def schedule_space(self) -> Mapping[str, Sequence[int]]:
+        """The choices of the bias kernels; cuBLAS makes its own."""
+        return {"blocks_per_multiprocessor": (4, 2, 8), "vector_bytes": (PACK_BYTES, 0)}
+
+    def _build(self, build: BuildContext) -> None:
+        rows, _, outputs = sizes = self._sizes(build.shape)
+        for name, size in zip(("rows", "input_features", "output_features"), sizes, strict=True):
+            if size > LARGEST_SIZE:
+                raise ValueError(
+                    f"{self.name}.build: cuBLAS takes at most {LARGEST_SIZE} {name}, got {size}"
+                )
+        self._cublas = self.context.cublas
+        if self._trains and self.config.has_bias:
+            _, groups = self._bias_grid(rows, PACK_BYTES // self.data_type.itemsize)
+            self._bias_partials = self._scratch("bias", (groups, outputs))
+
+    def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
+        rows, inputs, outputs = self._sizes(input.shape)
+        x, weight = Matrix(input, rows, inputs), Matrix(self._parameters["weight"], outputs, inputs)
+        if (bias := self.parameter("bias")) is not None:
+            self._launch_columns("linear_spread_bias", rows, bias, output)
+        self._cublas.gemm(x, weight.T, Matrix(output, rows, outputs), beta=float(bias is not None))
+
+    def _backward(
+        self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
+    ) -> None:
+        rows, inputs, outputs = self._sizes(input.shape)
+        x, weight = Matrix(input, rows, inputs), Matrix(self._parameters["weight"], outputs, inputs)
+        dy = Matrix(output_grad, rows, outputs)
+        if input_grad is not None:
+            self._cublas.gemm(dy, weight, Matrix(input_grad, rows, inputs))
+        if (dweight := self.gradient("weight")) is not None:
+            self._cublas.gemm(dy.T, x, Matrix(dweight, outputs, inputs), beta=1.0)
+        if (dbias := self.gradient("bias")) is not None:
+            partials = self._bias_partials
+            groups = self._launch_columns("linear_column_sums", rows, output_grad, partials)
+            kernel = self.context.kernel(_PARTIALS_KERNELS, "add_partials", *[dbias.dtype] * 2)
+            kernel.launch(-(-outputs // 32), (32, 16), groups, outputs, partials, dbias, None, None)
+
+    def _bias_grid(self, rows: int, pack: int) -> tuple[int, int]:
+        """Blocks across the columns, and groups of rows: enough to fill the GPU."""
+        across = -(-self.config.output_features // (_ACROSS * pack))
+        blocks = self._schedule["blocks_per_multiprocessor"] * self.context.multiprocessors
+        return across, min(-(-rows // _LEAST_ROWS), -(-blocks // across))
+
+    def _launch_columns(self, name: str, rows: int, *tensors: Tensor) -> int:
+        """Launch a bias kernel, and return the number of groups of rows."""
+        width, pack = self.config.output_features, PACK_BYTES // self.data_type.itemsize
+        aligned = width % pack == 0 and self._can_pack(*tensors)
+        grid = self._bias_grid(rows, pack if aligned else 1)
+        kernel = self.context.kernel(KERNELS, name, self.data_type, aligned)
+        kernel.launch(grid, (_ACROSS, _DOWN), rows, width, *tensors)
+        return grid[1]
