@@ -1,0 +1,1 @@
+"""What can be read of the kernels' speed without a GPU. See docs/cuda.md."""

@@ -1,0 +1,75 @@
+"""Compiles every kernel variant, counts each op's traffic, and fails if a limit is broken."""
+
+import argparse
+import multiprocessing
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from pathlib import Path
+
+from mila_py.compute.cpu.context import available_cores
+from mila_py.testing.catalogue import op_names
+
+from . import limits, nvrtc, tables
+from .resources import ARCHITECTURES, compile_kernel
+from .traffic import measure_op
+from .variants import PACKAGE, DeclarationError, find_kernels
+
+
+def _parse(arguments: Sequence[str] | None, root: Path) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m tools.kernel_report", description=__doc__)
+    folders = sorted({*op_names(), *(path.parent.name for path in root.rglob("*.cu"))})
+    add = parser.add_argument
+    add("--op", nargs="+", action="extend", choices=folders, help="only these folders")
+    add("--arch", nargs="+", action="extend", type=int, choices=ARCHITECTURES)
+    add("--nvrtc", type=Path, metavar="FOLDER", help="use the NVRTC under this folder, not CuPy's")
+    add("--no-traffic", action="store_true", help="compile only")
+    add("--variants", action="store_true", help="print a line for each variant")
+    add("--jobs", type=int, default=available_cores(), help="processes; by default one a core")
+    options = parser.parse_args(arguments)
+    if options.jobs < 1:
+        parser.error(f"--jobs must be at least 1, got {options.jobs}")
+    return options
+
+
+def _report(options: argparse.Namespace, root: Path, pool: Executor) -> list[str]:
+    kernels, architectures = find_kernels(root, options.op), options.arch or ARCHITECTURES
+    library, flags = nvrtc.find_library(options.nvrtc), nvrtc.cupy_options()
+    count, (major, minor) = sum(len(k.variants) for k in kernels), nvrtc.version(library)
+    print(f"NVRTC {major}.{minor}: {count} variants of {len(kernels)} kernels\n", flush=True)
+    names = [] if options.no_traffic else [n for n in op_names() if n in (options.op or [n])]
+    compiling = {
+        (kernel, architecture): pool.submit(compile_kernel, kernel, architecture, library, flags)
+        for kernel in sorted(kernels, key=lambda kernel: -len(kernel.variants))
+        for architecture in architectures
+    }
+    measuring = [pool.submit(measure_op, name) for name in names]
+    found = {key: job.result() for key, job in compiling.items()}
+    print(tables.resources_table(kernels, architectures, found, options.variants), flush=True)
+    measured = [traffic for job in measuring for traffic in job.result()]
+    if measured:
+        print(f"\n{tables.traffic_table(measured)}")
+    return [
+        *(line for key, used in found.items() for line in limits.resource_breaches(*key, used)),
+        *(line for traffic in measured for line in limits.traffic_breaches(traffic)),
+    ]
+
+
+def main(arguments: Sequence[str] | None = None, root: Path = PACKAGE) -> int:
+    options = _parse(arguments, root)
+    # Fresh processes, because the simulator must be installed before CuPy is imported.
+    pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"))
+    try:
+        breaches = _report(options, root, pool)
+    except (DeclarationError, nvrtc.CompileError) as error:
+        print(f"kernel_report: {error}", file=sys.stderr)
+        return 2
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print("", *(f"FAILED: {line}" for line in breaches), sep="\n")
+    print(f"Limits broken: {len(breaches)}" if breaches else "Every limit holds.")
+    return 1 if breaches else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
