@@ -1,0 +1,5 @@
+"""What owns the tensors that operations borrow."""
+
+from mila_py.nn.parameter import Parameter
+
+__all__ = ["Parameter"]

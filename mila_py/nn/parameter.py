@@ -1,0 +1,75 @@
+"""A learned tensor and its gradient."""
+
+from typing import ClassVar, cast
+
+import numpy as np
+
+from mila_py.compute import ExecutionContext
+from mila_py.compute.tensor_checks import check_tensor, check_writes
+from mila_py.tensor import Tensor, TensorDataType
+
+
+class Parameter:
+    """A `value`, and the FP32 `grad` that ops add to. Neither tensor is ever replaced.
+
+    By default `grad` is fresh zeros. A parameter made with `trainable=False` and no `grad` has no
+    gradient memory until it becomes trainable.
+    """
+
+    __slots__ = ("_grad", "_trainable", "_value")
+
+    # Replaced whenever any parameter's `trainable` changes, so that an optimiser learns by one
+    # comparison that none has.
+    _epoch: ClassVar[object] = object()
+
+    def __init__(
+        self, value: Tensor, grad: Tensor | None = None, *, trainable: bool = True
+    ) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"Parameter: value must be a Tensor, got {type(value).__name__}; "
+                "ctx.tensor() and ctx.wrap() make one from an array"
+            )
+        if not value.dtype.is_floating:
+            raise TypeError(f"Parameter: value must be fp32, fp16 or bf16, got {value.dtype}")
+        self._value, self._grad, self._trainable = value, grad, False
+        if grad is not None:
+            check_tensor(
+                "Parameter", "grad", grad, self.context, [TensorDataType.FP32], value.shape
+            )
+            check_writes("Parameter", {"grad": grad}, {"value": value}, ())
+        self.trainable = trainable
+
+    @property
+    def value(self) -> Tensor:
+        return self._value
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._grad
+
+    @property
+    def context(self) -> ExecutionContext:
+        return cast(ExecutionContext, self._value.context)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether optimisers update the value. A change holds from their next step or replay."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        if not isinstance(trainable, bool | np.bool_):
+            raise TypeError(f"Parameter: trainable must be True or False, got {trainable!r}")
+        if trainable == self._trainable:
+            return
+        self.context._refuse_in_capture("Changing Parameter.trainable")
+        if trainable:
+            self._value._require_writable("Parameter: a trainable value")
+            if self._grad is None:
+                self._grad = self.context.zeros(self._value.shape)
+        self._trainable = bool(trainable)
+        Parameter._epoch = object()
+
+    def __repr__(self) -> str:
+        return f"Parameter({self._value!r}, trainable={self._trainable})"

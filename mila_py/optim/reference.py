@@ -1,0 +1,35 @@
+"""AdamW in float64. At a parameter's step t, counted from 1:
+
+g = grad · min(1, max_grad_norm / (norm of all the gradients + 1e-6))
+m = β₁ m + (1 − β₁) g
+v = β₂ v + (1 − β₂) g²
+w = w · (1 − rate · decay) − rate · m / (1 − β₁ᵗ) / (√(v / (1 − β₂ᵗ)) + epsilon)
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mila_py.compute.specs import Array
+
+
+def adamw(
+    weights: Array,
+    grads: Sequence[Array],
+    *,
+    learning_rate: float,
+    betas: tuple[float, float],
+    epsilon: float,
+    weight_decay: Array | float,
+    max_grad_norm: float | None,
+) -> Array:
+    """All the parameters, as one vector, after a step for each of `grads`."""
+    (beta1, beta2), m, v = betas, np.zeros_like(weights), np.zeros_like(weights)
+    for step, grad in enumerate(grads, 1):
+        if max_grad_norm is not None:
+            grad = grad * np.minimum(1, max_grad_norm / (np.linalg.norm(grad) + 1e-6))
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad * grad
+        direction = m / (1 - beta1**step) / (np.sqrt(v / (1 - beta2**step)) + epsilon)
+        weights = weights * (1 - learning_rate * weight_decay) - learning_rate * direction
+    return weights
