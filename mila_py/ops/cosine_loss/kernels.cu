@@ -3,7 +3,7 @@
 
 // variants: T; LAYOUT
 template <class T, int LAYOUT>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
 cosine_loss_forward(i64 rows, i64 width, i64 inner, int reduction, float* output, float* partials,
                     unsigned* ticket, float* total_weight, const T* __restrict__ a,
                     const T* __restrict__ b, const float* __restrict__ row_weights, float* dots,
@@ -33,7 +33,7 @@ cosine_loss_forward(i64 rows, i64 width, i64 inner, int reduction, float* output
 
 // variants: T; LAYOUT
 template <class T, int LAYOUT>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
 cosine_loss_backward(i64 rows, i64 width, i64 inner, int reduction,
                      const float* __restrict__ output_grad, float factor,
                      const float* __restrict__ total_weight, const T* __restrict__ a,
@@ -44,9 +44,10 @@ cosine_loss_backward(i64 rows, i64 width, i64 inner, int reduction,
     Row<T, LAYOUT> row(rows, width, inner);
     const auto as = row.read(a), bs = row.read(b);
     const float weight = row.load_statistic(weights);
-    const float grad = weight * loss_gradient(row, reduction, output_grad, factor, total_weight);
     const float ra = row.load_statistic(a_norms), rb = row.load_statistic(b_norms);
     const float cosine = row.load_statistic(dots) * ra * rb;
+    // Last, because it branches and divides, and loads behind it would wait.
+    const float grad = weight * loss_gradient(row, reduction, output_grad, factor, total_weight);
     // A clamped norm is a constant, so its term drops out.
     const float clamped = 1.f / epsilon;
     const float a_cosine = ra == clamped ? 0.f : cosine, b_cosine = rb == clamped ? 0.f : cosine;

@@ -3,7 +3,7 @@
 
 // variants: T,P = data_and_parameters; LAYOUT
 template <class T, class P, int LAYOUT>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
 rms_norm_forward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
                  const P* __restrict__ weight, const P* __restrict__ bias, T* __restrict__ y,
                  float* __restrict__ rstds, float epsilon, float unit_offset) {
@@ -25,27 +25,28 @@ rms_norm_forward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
 
 // variants: T,P = data_and_parameters; LAYOUT
 template <class T, class P, int LAYOUT>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 1)
 rms_norm_backward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
                   const P* __restrict__ weight, const T* __restrict__ dy, T* __restrict__ dx,
                   const float* __restrict__ rstds, float* weight_partials, float* bias_partials,
                   float unit_offset) {
     Row<T, LAYOUT> row(rows, width, inner);
     ColumnSums dweight(row, weight_partials), dbias(row, bias_partials);
+    const auto weights = row.read_columns(weight);
     for (; row.more(); row.next()) {
         const auto xs = row.read(x), dys = row.read(dy);
         const float rstd = row.load_statistic(rstds);
         float along = 0.f;
         row.each([&](auto at) {
             const auto grad = dys[at], product = grad * (xs[at] * rstd);
-            along = dot(product, row.load_column(weight, at) + unit_offset, along);
+            along = dot(product, weights[at] + unit_offset, along);
             dweight.add(row, at, product);
             dbias.add(row, at, grad);
         });
         if (!dx) continue;
         along = row.sum(along) / row.width;
         row.each([&](auto at) {
-            const auto scale = row.load_column(weight, at) + unit_offset;
+            const auto scale = weights[at] + unit_offset;
             row.store(dx, at, (dys[at] * scale - xs[at] * rstd * along) * rstd);
         });
     }

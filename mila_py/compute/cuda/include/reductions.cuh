@@ -41,7 +41,8 @@ INLINE Vec<N> across_warps(Vec<N> value, int keep, int which, int first, int cou
     if (thread % WARP < keep) slots[thread / WARP * keep + thread % WARP] = value;
     __syncthreads();
     value = slots[first * keep + which];
-    for (int warp = first + 1; warp < first + count; ++warp)
+    // Left alone, the compiler unrolls this 16 times over, for a count that is usually 2 to 8.
+    _Pragma("unroll 2") for (int warp = first + 1; warp < first + count; ++warp)
         value = combine(value, slots[warp * keep + which]);
     return value;
 }

@@ -7,6 +7,8 @@
 //     float mean = row.sum(total) / row.width;
 //
 // A kernel that keeps sums across rows has a small grid, and loops `for (; row.more(); row.next())`.
+// Declare a kernel `__launch_bounds__(MOST_THREADS, 2)`, which allows it 64 registers, or with 1
+// for 128. Given no second number, ptxas picks a target of its own and may spill to reach it.
 // row_layout.py chooses the layout and the block. Contiguous rows get blockDim.x threads each and
 // blockDim.y share a block; for strided rows it is the other way round, so that loads coalesce.
 #pragma once
@@ -106,6 +108,26 @@ template <class T, int LAYOUT> struct Row {
     // From a vector with a value for each column, such as a weight.
     template <class S> INLINE Values load_column(const S* vector, At at) const {
         return load<N>(vector + at.column);
+    }
+
+    template <class S> struct Columns {
+        // Single elements take a register each, and a kernel that loops has none to spare.
+        static constexpr bool KEPT = LAYOUT == VECTOR_HELD;
+        const S* vector;
+        Pack<S, N> held[KEPT ? SLOTS : 1];
+
+        INLINE Values operator[](At at) const {
+            if constexpr (KEPT) return held[at.slot].widened();
+            else return load<N>(vector + at.column);
+        }
+    };
+
+    // Like load_column, for a kernel that loops over rows: read once, ahead of the loop.
+    template <class S> INLINE Columns<S> read_columns(const S* vector) const {
+        Columns<S> columns{vector};
+        if constexpr (Columns<S>::KEPT)
+            each_column([&](At at) { columns.held[at.slot].read(vector + at.column); });
+        return columns;
     }
 
     // From a tensor with a value for each row.
