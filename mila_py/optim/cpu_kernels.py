@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mila_py.compute.cpu.jit import cpu_kernel, inline
 from mila_py.compute.cpu.lanes import LANES, Lanes, splat, sqrt, sum_lanes, where
-from mila_py.compute.cpu.spans import Span, load, store
+from mila_py.compute.cpu.spans import Span, load, prefetch, store
 from mila_py.optim.cpu_table import (
     all_rows,
     bf16_at,
@@ -20,6 +20,8 @@ from mila_py.optim.cpu_table import (
 from mila_py.optim.table import DTYPES, TILE, Row
 
 AS_FP32, AS_FP16, AS_BF16 = range(len(DTYPES))
+# The hardware's own prefetch stops at each page boundary.
+_AHEAD = 512
 
 
 @cpu_kernel
@@ -80,9 +82,13 @@ def update_piece(values: Span, narrow: bool, row: Row, start: int, stop: int, u:
     grads, masters = fp32_at(row.grad), fp32_at(row.master)
     for i in range(start, stop, LANES):
         left = stop - i
+        prefetch(values, i + _AHEAD)
+        for span in (grads, firsts, seconds):
+            prefetch(span, i + _AHEAD)
         grad = load(grads, i, left) * u.clip
         m, v, w = load(firsts, i, left), load(seconds, i, left), load(values, i, left)
         if narrow:
+            prefetch(masters, i + _AHEAD)
             master = load(masters, i, left)
             w = where(rounded_like(values, master) == w, master, w)
         m = flushed((m - u.first_rate * m) + u.first_rate * grad)

@@ -17,13 +17,15 @@ from mila_py.tensor import TensorDataType
 
 _I64 = ir.IntType(64)
 _ROW = types.NamedUniTuple(types.int64, ROW_WORDS, Row)
+# The code cache hashes the constants that a kernel names, so naming this ties it to the layout.
+_FIELDS = Row._fields
 
 
 def _word(table: Span, index: int) -> int:
     kernel_only()
 
 
-def row_of(table: Span, index: int) -> Row:
+def _row_at(table: Span, start: int) -> Row:
     kernel_only()
 
 
@@ -53,6 +55,11 @@ int32_at = _span_maker(TensorDataType.INT32)
 
 
 @inline
+def row_of(table: Span, index: int) -> Row:
+    return _row_at(table, HEADER_WORDS + index * len(_FIELDS))
+
+
+@inline
 def trainable_rows(table: Span) -> int:
     return _word(table, 0)
 
@@ -79,10 +86,9 @@ def _emit_word(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return _load_word(builder, *values)
 
 
-@primitive(row_of, lambda table, index: _ROW, (SpanType, types.Integer))
+@primitive(_row_at, lambda table, start: _ROW, (SpanType, types.Integer))
 def _emit_row(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    start = builder.mul(values[1], _I64(ROW_WORDS))
-    indices = [builder.add(start, _I64(HEADER_WORDS + field)) for field in range(ROW_WORDS)]
+    indices = [builder.add(values[1], _I64(field)) for field in range(ROW_WORDS)]
     return context.make_tuple(builder, _ROW, [_load_word(builder, values[0], i) for i in indices])
 
 

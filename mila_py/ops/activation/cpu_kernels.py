@@ -2,8 +2,11 @@
 
 from mila_py.compute.cpu.jit import cpu_kernel
 from mila_py.compute.cpu.lanes import LANES, splat
-from mila_py.compute.cpu.spans import Span, load, share_vectors, store
+from mila_py.compute.cpu.spans import Span, load, prefetch, share_vectors, store
 from mila_py.ops.activation.cpu_functions import value_and_gradient
+
+# The arithmetic fills the processor's window, so loads would not start early on their own.
+_AHEAD = 512
 
 
 @cpu_kernel
@@ -11,6 +14,7 @@ def forward(chunk: int, chunks: int, function: int, slope: float, x: Span, y: Sp
     start, stop = share_vectors(len(x), chunk, chunks)
     for i in range(start, stop, LANES):
         left = stop - i
+        prefetch(x, i + _AHEAD)
         store(y, i, left, value_and_gradient(function, slope, load(x, i, left), splat(1.0))[0])
 
 
@@ -21,5 +25,7 @@ def backward(
     start, stop = share_vectors(len(x), chunk, chunks)
     for i in range(start, stop, LANES):
         left = stop - i
+        prefetch(x, i + _AHEAD)
+        prefetch(dy, i + _AHEAD)
         _, grad = value_and_gradient(function, slope, load(x, i, left), load(dy, i, left))
         store(dx, i, left, grad)
