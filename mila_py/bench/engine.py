@@ -10,7 +10,7 @@ from typing import Any
 from mila_py.bench import pytorch
 from mila_py.bench.workload import COMPILED, EAGER, Contest, Workload
 from mila_py.compute import ExecutionContext
-from mila_py.tuning.limits import plain_copies
+from mila_py.tuning.limits import bare_transfers
 from mila_py.tuning.timer import Timing, clock_for, measure
 
 OURS = "ours"
@@ -24,13 +24,13 @@ class Result:
     passes: str
     bytes_moved: int = 0
     bytes_copied: int = 0
-    #: By contender: "ours", a peer's mode and form, or a kind of copy.
+    #: By contender: "ours", a peer's mode and form, "read", or a kind of copy.
     timings: Mapping[str, Timing] = field(default_factory=dict)
     #: Contenders that got no time because they were wrong or did not run, with the reason.
     rejected: Mapping[str, str] = field(default_factory=dict)
 
     def seconds(self, kind: str = OURS) -> float | None:
-        """The time of the fastest contender of a kind: "ours", "eager", "compiled" or "copy"."""
+        """The time of the fastest contender of a kind: "ours", "eager", "copy" and so on."""
         times = [t.seconds for name, t in self.timings.items() if name.split()[0] == kind]
         return min(times, default=None)
 
@@ -87,6 +87,6 @@ def _hold(context: ExecutionContext, label: str, contest: Contest, seconds: floa
             contenders[name] = peer.prepare()
         except (AssertionError, RuntimeError) as error:  # The second, with no C++ compiler.
             rejected[name] = str(error).strip().partition("\n")[0]
-    bytes_copied, copies = plain_copies(context, contest.footprint)
-    timings = measure(clock_for(context), {**contenders, **copies}, seconds)
+    bytes_copied, transfers = bare_transfers(context, contest.footprint)
+    timings = measure(clock_for(context), {**contenders, **transfers}, seconds)
     return Result(label, contest.passes, contest.bytes_moved, bytes_copied, timings, rejected)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from mila_py.compute import CudaExecutionContext, ExecutionContext
+from mila_py.compute import CpuExecutionContext, CudaExecutionContext, ExecutionContext
 from mila_py.tuning.timer import Call
 
 _MOST_SETS = 256
@@ -28,10 +28,23 @@ def sets_to_rotate(context: ExecutionContext, footprint: int) -> int:
     return sets if 1 <= sets <= _MOST_SETS else 1
 
 
-def plain_copies(context: ExecutionContext, footprint: int) -> tuple[int, dict[str, list[Call]]]:
-    """The bytes that a copy within `footprint` bytes reads and writes, and each way to make it."""
+def bare_transfers(context: ExecutionContext, footprint: int) -> tuple[int, dict[str, list[Call]]]:
+    """Ways to touch `footprint` bytes once with no arithmetic, and how many bytes each moves.
+
+    "copy" reads one half and writes the other. A CPU also has "copy streamed", which writes as
+    the ops do and keeps large copies out of the cache, and "read", which reads both halves.
+    """
     size = max(1, footprint // 8)
     sets = range(sets_to_rotate(context, footprint))
     pairs = [(context.ones(size), context.zeros(size)) for _ in sets]
-    steps = [functools.partial(target.copy_from, source) for source, target in pairs]
-    return 8 * size, {"copy": [context.capture(step).replay for step in steps]}
+    steps = {"copy": [functools.partial(target.copy_from, source) for source, target in pairs]}
+    if isinstance(context, CpuExecutionContext):
+        from mila_py.tuning import cpu_kernels
+
+        chunks = context.chunks(size)
+        copy, read = (context.kernel(k).launch for k in (cpu_kernels.copy, cpu_kernels.read))
+        steps["copy streamed"] = [functools.partial(copy, chunks, *pairs[0])]
+        steps["read"] = [functools.partial(read, chunks, *pairs[0], context.empty(chunks))]
+    return 8 * size, {
+        name: [context.capture(step).replay for step in each] for name, each in steps.items()
+    }

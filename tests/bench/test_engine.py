@@ -42,7 +42,7 @@ def torch(monkeypatch):
 @pytest.fixture
 def times(monkeypatch):
     """Seconds by a contender's name or kind, in place of the timer's."""
-    times = {"ours": 1e-6, "eager": 8e-6, "compiled": 4e-6, "copy": 5e-7}
+    times = {"ours": 1e-6, "eager": 8e-6, "compiled": 4e-6, "copy": 5e-7, "read": 1e-7}
 
     def measure(clock, contenders, seconds):
         for calls in contenders.values():

@@ -22,7 +22,7 @@ from numba.core import types
 
 from mila_py.compute.cpu.code_cache import CodeCache
 from mila_py.compute.cpu.jit import primitive
-from mila_py.compute.cpu.lanes import kernel_only
+from mila_py.compute.cpu.lanes import IS_X86, call_llvm, kernel_only
 from mila_py.compute.cpu.launcher import Launch
 from mila_py.compute.recording import Program
 
@@ -47,6 +47,8 @@ def _emit_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     entry = ir.FunctionType(ir.VoidType(), [_I64.as_pointer(), _I64, _I64])
     words = builder.inttoptr(values[1], _I64.as_pointer())
     builder.call(builder.inttoptr(values[0], entry.as_pointer()), [words, *values[2:]])
+    if IS_X86:  # Nothing else is sure to order the streamed stores of `store_result`.
+        call_llvm(builder, "llvm.x86.sse.sfence", ir.VoidType())
     return context.get_dummy_value()
 
 

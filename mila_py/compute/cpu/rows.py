@@ -36,7 +36,11 @@ from mila_py.compute.cpu.spans import (
     share_vectors,
     span_at,
     store,
+    store_result,
 )
+
+# Four pages of FP32.
+_LONG = 4096
 
 
 class Row(NamedTuple):
@@ -52,6 +56,17 @@ class Row(NamedTuple):
     def steps(self) -> range:
         return range(0, self.width, 1 if self.strided else LANES)
 
+    def quarter(self) -> int:
+        """A quarter of a long contiguous row, in whole vectors; 0 for any other row.
+
+        The hardware fetches ahead in each page on its own, so a pass that only reads is faster
+        walking the four quarters side by side. `steps_from(4 * quarter)` is what they leave.
+        """
+        return 0 if self.strided or self.width < _LONG else self.width // (4 * LANES) * LANES
+
+    def steps_from(self, start: int) -> range:
+        return range(start, self.width, 1 if self.strided else LANES)
+
     def load(self, span: Span, i: int) -> Lanes:
         """The data at step `i`; 0 in lanes past the end."""
         count = self.rows if self.strided else self.width - i
@@ -60,6 +75,13 @@ class Row(NamedTuple):
     def store(self, span: Span, i: int, value: Lanes) -> None:
         count = self.rows if self.strided else self.width - i
         store(span, self.start + i * self.stride, count, value)
+
+    def store_result(self, span: Span, i: int, value: Lanes) -> None:
+        """As `store`, and faster, for what this launch does not read back."""
+        if self.strided:
+            self.store(span, i, value)
+        else:
+            store_result(span, self.start + i, self.width - i, value)
 
     def inside(self, i: int) -> Lanes:
         """The mask of the lanes that hold data at step `i`."""
@@ -108,6 +130,13 @@ def my_rows(chunk: int, chunks: int, strided: int, rows: int, inner: int) -> ran
     """The numbers of this chunk's `Row`s."""
     start, stop = share(rows // inner * -(-inner // LANES) if strided else rows, chunk, chunks)
     return range(start, stop)
+
+
+@inline
+def my_rows_reversed(chunk: int, chunks: int, strided: int, rows: int, inner: int) -> range:
+    """For a loss's backward, which follows its forward and finds the last rows still in cache."""
+    mine = my_rows(chunk, chunks, strided, rows, inner)
+    return range(mine.stop - 1, mine.start - 1, -1)
 
 
 @inline

@@ -16,6 +16,7 @@ from mila_py.compute.cpu.jit import inline, primitive
 from mila_py.compute.cpu.lanes import (
     FLOATS,
     I32,
+    IS_X86,
     LANES,
     WORDS,
     Lanes,
@@ -29,6 +30,10 @@ from mila_py.tensor import TensorDataType
 
 _I64 = ir.IntType(64)
 _CACHE_LINE = 64
+#: A result of this many bytes, with the inputs that made it, outgrows the cache of most machines.
+STREAMING_BYTES = 32 << 20
+# How far ahead of a result's stores its lines are claimed: about the latency of the last cache.
+_WRITE_AHEAD = 1024
 
 
 class Span:
@@ -68,6 +73,14 @@ def load(span: Span, offset: int, count: int) -> Lanes:
 
 def store(span: Span, offset: int, count: int, value: Lanes) -> None:
     """Write the first `count` lanes from `offset` on."""
+    kernel_only()
+
+
+def store_result(span: Span, offset: int, count: int, value: Lanes) -> None:
+    """As `store`, and faster, for a run of ascending writes that this launch does not read back.
+
+    A result too large for the cache goes straight to memory, which spares reading what it replaces.
+    """
     kernel_only()
 
 
@@ -145,12 +158,12 @@ def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return widen(builder, stored, storage)
 
 
-@primitive(
-    store,
-    lambda s, i, n, v: _if_span(s, lambda s: types.none if v == s.lanes else None, i, n),
-    (*_AT, types.Integer, types.Any),
-)
-def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _store_type(span: Any, offset: Any, count: Any, value: Any) -> Any:
+    return _if_span(span, lambda s: types.none if value == s.lanes else None, offset, count)
+
+
+@primitive(store, _store_type, (*_AT, types.Integer, types.Any))
+def _store(context: Any, builder: Any, signature: Any, values: Any, result: bool = False) -> Any:
     storage = signature.args[0].storage
     value = narrow(builder, values[3], storage)
     element = _element(context, builder, signature, values)
@@ -158,21 +171,54 @@ def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     count = _integer(context, builder, signature, values, 2)
     with _whole_or_part(builder, count) as (whole, part):
         with whole:
-            builder.store(value, pointer, align=storage.itemsize)
+            if result and IS_X86:
+                _stream_or_store(builder, values[0], storage, value, pointer)
+            else:
+                builder.store(value, pointer, align=storage.itemsize)
         with part:
             arguments = value, pointer, I32(1), first_lanes_mask(builder, count)
             call_llvm(builder, _masked("store", value.type), ir.VoidType(), *arguments)
     return context.get_dummy_value()
 
 
+@primitive(store_result, _store_type, (*_AT, types.Integer, types.Any))
+def _store_result(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return _store(context, builder, signature, values, result=True)
+
+
+def _stream_or_store(
+    builder: Any, span: Any, storage: TensorDataType, value: Any, pointer: Any
+) -> None:
+    alignment = min(_CACHE_LINE, LANES * storage.itemsize)
+    least = _I64(STREAMING_BYTES // storage.itemsize)
+    large = builder.icmp_signed(">=", builder.extract_value(span, 1), least)
+    past = builder.and_(builder.ptrtoint(pointer, _I64), _I64(alignment - 1))
+    aligned = builder.icmp_signed("==", past, _I64(0))
+    with builder.if_else(builder.and_(large, aligned)) as (streamed, cached):
+        with streamed:
+            # Other threads see such a store only after the fence that ends each chunk.
+            hint = builder.module.add_metadata([I32(1)])
+            builder.store(value, pointer, align=alignment).set_metadata("nontemporal", hint)
+        with cached:
+            _fetch(builder, pointer, storage, ahead=_WRITE_AHEAD, to_write=True)
+            builder.store(value, pointer, align=storage.itemsize)
+
+
+def _fetch(
+    builder: Any, pointer: Any, storage: TensorDataType, ahead: int = 0, to_write: bool = False
+) -> None:
+    """Into the first-level cache to write, and the second to read."""
+    start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    for line in range(ahead, ahead + LANES * storage.itemsize, _CACHE_LINE):
+        hints = I32(int(to_write)), I32(3 if to_write else 2), I32(1)
+        call_llvm(
+            builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I64(line)]), *hints
+        )
+
+
 @primitive(prefetch, lambda s, i: _if_span(s, lambda s: types.none, i), _AT)
 def _prefetch(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    element = _element(context, builder, signature, values)
-    start = builder.bitcast(element, ir.IntType(8).as_pointer())
-    for line in range(0, LANES * signature.args[0].storage.itemsize, _CACHE_LINE):
-        # For reading, into the second-level cache, as data.
-        arguments = builder.gep(start, [_I64(line)]), I32(0), I32(2), I32(1)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+    _fetch(builder, _element(context, builder, signature, values), signature.args[0].storage)
     return context.get_dummy_value()
 
 

@@ -1,10 +1,18 @@
 """The cosine loss: one pass over each row, forward and backward."""
 
-from mila_py.compute.cpu.jit import cpu_kernel
-from mila_py.compute.cpu.lanes import at_least, at_most, splat, sqrt, where
+from mila_py.compute.cpu.jit import cpu_kernel, inline
+from mila_py.compute.cpu.lanes import LANES, Lanes, at_least, at_most, splat, sqrt, where
 from mila_py.compute.cpu.losses import loss_gradient, store_loss_sums
-from mila_py.compute.cpu.rows import my_rows, row_at
+from mila_py.compute.cpu.rows import Row, my_rows, my_rows_reversed, row_at
 from mila_py.compute.cpu.spans import Span
+
+
+@inline
+def _add_products(
+    row: Row, a: Span, b: Span, i: int, ab: Lanes, aa: Lanes, bb: Lanes
+) -> tuple[Lanes, Lanes, Lanes]:
+    p, q = row.load(a, i), row.load(b, i)
+    return ab + p * q, aa + p * p, bb + q * q
 
 
 @cpu_kernel
@@ -17,11 +25,12 @@ def forward(
     for n in my_rows(chunk, chunks, strided, rows, inner):
         row = row_at(n, strided, width, inner)
         ab = aa = bb = splat(0)
-        for i in row.steps():
-            p, q = row.load(a, i), row.load(b, i)
-            ab += p * q
-            aa += p * p
-            bb += q * q
+        quarter = row.quarter()
+        for i in range(0, quarter, LANES):
+            for part in range(4):
+                ab, aa, bb = _add_products(row, a, b, i + part * quarter, ab, aa, bb)
+        for i in row.steps_from(4 * quarter):
+            ab, aa, bb = _add_products(row, a, b, i, ab, aa, bb)
         dot = row.sum(ab)
         ra = 1 / at_least(sqrt(row.sum(aa)), epsilon)
         rb = 1 / at_least(sqrt(row.sum(bb)), epsilon)
@@ -45,7 +54,7 @@ def backward(
     dots: Span, a_norms: Span, b_norms: Span, weights: Span, epsilon: float,
 ) -> None:  # fmt: skip
     clamped = 1 / splat(epsilon)
-    for n in my_rows(chunk, chunks, strided, rows, inner):
+    for n in my_rows_reversed(chunk, chunks, strided, rows, inner):
         row = row_at(n, strided, width, inner)
         weight = row.load_statistic(weights)
         grad = weight * loss_gradient(row, reduction, output_grad, factor, total_weight)
@@ -56,6 +65,6 @@ def backward(
         for i in row.steps():
             p, q = row.load(a, i) * ra, row.load(b, i) * rb
             if da:
-                row.store(da, i, where(weight == 0, 0, grad * ra * (a_cosine * p - q)))
+                row.store_result(da, i, where(weight == 0, 0, grad * ra * (a_cosine * p - q)))
             if db:
-                row.store(db, i, where(weight == 0, 0, grad * rb * (b_cosine * q - p)))
+                row.store_result(db, i, where(weight == 0, 0, grad * rb * (b_cosine * q - p)))

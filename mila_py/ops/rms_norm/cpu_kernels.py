@@ -24,7 +24,7 @@ def forward(
             value = row.load(x, i) * rstd * (row.load_column(weight, i) + unit_offset)
             if bias:
                 value += row.load_column(bias, i)
-            row.store(y, i, value)
+            row.store_result(y, i, value)
 
 
 @cpu_kernel
@@ -40,6 +40,7 @@ def backward(
         rstd = row.load_statistic(rstds)
         along = splat(0)
         for i in row.steps():
+            row.prefetch_next(x, i)
             grad = row.load(dy, i)
             product = grad * (row.load(x, i) * rstd)
             along += product * (row.load_column(weight, i) + unit_offset)
@@ -50,7 +51,7 @@ def backward(
         if dx:
             along = row.sum(along) / width
             for i in row.steps():
-                row.prefetch_next(x, i)
                 row.prefetch_next(dy, i)
                 scale = row.load_column(weight, i) + unit_offset
-                row.store(dx, i, (row.load(dy, i) * scale - row.load(x, i) * rstd * along) * rstd)
+                value = row.load(dy, i) * scale - row.load(x, i) * rstd * along
+                row.store_result(dx, i, value * rstd)
