@@ -80,8 +80,8 @@ def _checks(
         yield from ((d.value, functools.partial(check_adamw, context, d)) for d in dtypes)
         if isinstance(context, CudaExecutionContext):
             size = _ELEMENTS_PER_MULTIPROCESSOR * context.multiprocessors // 4
-            large = functools.partial(check_adamw, context, dtypes[-1], ((size, 0), (size, 1)))
-            yield f"{dtypes[-1].value} large ({2 * size},)", large
+            check = functools.partial(check_adamw, context, dtypes[-1], ((size, 0), (size, 1)))
+            yield f"{dtypes[-1].value} large ({2 * size},)", check
         return
     cases = catalogue.cases_of(name)
     pairs = [(case, dtype) for case in cases[: None if full else 1] for dtype in dtypes]

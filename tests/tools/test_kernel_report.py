@@ -17,6 +17,8 @@ __global__ void __launch_bounds__(1024, 2) planted(i64 size, const T* x, T* y) {
 SOUND = "for_each_pack<4>(size, [&](auto at) { at.store(y, at.load(x) * 2.f); });"
 NARROW_LOAD = "store(y + threadIdx.x * 4, Vec<4>(x[threadIdx.x]));"
 NARROW_STORE = "y[threadIdx.x] = sum(load<4>(x + threadIdx.x * 4));"
+SPLIT = """store(y, load<4>(x));
+UNROLL for (int i = 0; i < 4; ++i) y[size + i] = i;"""
 # The launch bounds leave 32 registers, and 64 values must outlive the barrier.
 SPILL = """Vec<64> v = load<64>(x + threadIdx.x * 64);
 __syncthreads();
@@ -49,8 +51,9 @@ def compiled(kernel, architecture=80):
         (LOCAL, "256 bytes of local memory"),
         (NARROW_LOAD, "widest load is 32 bits"),
         (NARROW_STORE, "widest store is 32 bits"),
+        (SPLIT, "in four 32-bit pieces"),
     ],
-    ids=["spill", "local", "load", "store"],
+    ids=["spill", "local", "load", "store", "split"],
 )
 def test_a_planted_inefficiency_breaks_a_limit(tmp_path, body, breach):
     kernel = plant(tmp_path, body)

@@ -33,6 +33,8 @@ def resource_breaches(
         ):
             if variant.is_aligned and applies and bits < WIDE_BITS:
                 yield f"{where} is an aligned path, and its widest {kind} is {bits} bits"
+        if variant.is_aligned and used.split_packs:
+            yield f"{where} is an aligned path, and moves a 16-byte pack in four 32-bit pieces"
 
 
 def traffic_breaches(traffic: Traffic) -> Iterator[str]:

@@ -16,6 +16,7 @@ from .variants import Kernel
 ARCHITECTURES = (75, 80, 89, 90, 100, 120)
 
 _ACCESS = re.compile(r"\b(ld|st)((?:\.[\w:]+)*?)(?:\.v(\d))?\.(?:[bsuf]|bf)(\d+)\s")
+_WORD_ACCESS = re.compile(r"\b(ld|st)\.global(?:\.nc)?\.[bsuf]32\s[^\[;]*\[(%\w+)(?:\+(-?\d+))?\]")
 _NOT_GLOBAL = re.compile(r"\.(param|shared|local|const)")
 
 
@@ -26,6 +27,7 @@ class Resources(NamedTuple):
     shared_bytes: int  # Static.
     widest_load: int  # In bits, from global memory.
     widest_store: int
+    split_packs: int  # Runs of four 32-bit accesses that cover 16 neighbouring bytes.
 
 
 def cache_folder() -> Path:
@@ -79,5 +81,16 @@ def _read(compiled: nvrtc.Compiled, symbol: str) -> Resources:
         figure("bytes spill"),
         figure("bytes stack frame"),
         figure("bytes smem") if "smem" in log else 0,
-        *widest.values(),
+        widest["ld"],
+        widest["st"],
+        _split_packs(body),
+    )
+
+
+def _split_packs(ptx: str) -> int:
+    """NVVM may split a uint4 access, and another that it kept whole would hide that."""
+    words = {(kind, base, int(at or 0)) for kind, base, at in _WORD_ACCESS.findall(ptx)}
+    return sum(
+        at % 16 == 0 and all((kind, base, at + step) in words for step in (4, 8, 12))
+        for kind, base, at in words
     )
