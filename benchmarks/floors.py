@@ -23,6 +23,9 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("RmsNormOp 4096×4096 fp32", BOTH): _LARGE_ROWS,
     ("ResidualOp 256 fp32", FORWARD): {EAGER: 1},
     ("ResidualOp 33554432 fp32", FORWARD): {EAGER: 0.95},
+    ("LinearOp 512×576 to 1536 fp32", FORWARD): {EAGER: 0.95},
+    ("LinearOp 512×576 to 1536 fp32", BOTH): {EAGER: 0.95},
+    ("AdamW 7086336 in 16 tensors fp32", "step"): {EAGER: 0.95},
 }
 
 

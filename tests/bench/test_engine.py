@@ -11,10 +11,12 @@ from benchmarks import __main__ as command
 from benchmarks.floors import FLOORS
 from mila_py.bench import OpWorkload, engine, pytorch, run, table, workload_names, workloads_of
 from mila_py.bench.workload import BOTH, FORWARD
+from mila_py.bench.workloads import adamw
 from mila_py.bench.workloads.cosine_loss import cosine_embedding_loss, cosine_similarity
 from mila_py.bench.workloads.residual import add, add_into
 from mila_py.ops.cosine_loss import CosineLossConfig, CosineLossOp, CpuCosineLossOp
 from mila_py.ops.residual import ResidualConfig, ResidualOp
+from mila_py.optim import AdamW
 from mila_py.tuning import limits
 from mila_py.tuning.timer import Timing
 
@@ -105,6 +107,20 @@ def test_a_compiler_that_fails_costs_only_its_column(cpu, torch, times, monkeypa
     (result,) = run(cpu, ADD)
     assert result.rejected == {"compiled add": "no C++ compiler"}
     assert result.ratio("eager") == pytest.approx(8)
+
+
+def test_adamw_is_checked_on_both_sides(cpu, torch, times, monkeypatch):
+    workload = adamw.AdamWWorkload([(3, 50), (7,)])
+    (result,) = run(cpu, workload)
+    assert (result.rejected, result.bytes_moved) == ({}, 7 * 4 * 157)
+    assert result.ratio("eager") == pytest.approx(8)
+
+    def without_decay(parameters, **settings):
+        return AdamW(parameters, **settings | {"weight_decay": 0.0})
+
+    monkeypatch.setattr(adamw, "AdamW", without_decay)
+    (result,) = run(cpu, workload)
+    assert (result.timings, list(result.rejected)) == ({}, ["ours"])
 
 
 def test_pytorch_shares_memory_in_every_dtype(cpu, torch, dtype):
