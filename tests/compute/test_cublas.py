@@ -1,0 +1,168 @@
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mila_py import CudaExecutionContext
+from mila_py.compute.cuda import cublas
+from mila_py.compute.cuda.cublas import Matrix
+from mila_py.testing.tolerance import assert_close
+
+
+def test_constants_and_prototypes_match_the_headers():
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    header = Path(find_nvidia_header_directory("cublas"), "cublas_api.h").read_text()
+    header += Path(find_nvidia_header_directory("cudart"), "library_types.h").read_text()
+    header = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
+    defined = {name: int(value) for name, value in re.findall(r"(\w+)\s*=\s*(-?\d+)\b", header)}
+    ours = {k: v for k, v in vars(cublas).items() if k.startswith(("CUBLAS_", "CUDA_"))}
+    assert len(ours) >= 9
+    assert ours == {name: defined[name] for name in ours}
+
+    enums = re.findall(r"typedef enum[^{]*\{[^}]*\}\s*(\w+);", header)
+    types = dict.fromkeys(["int", *enums], ctypes.c_int)
+    types |= dict.fromkeys(["cublasHandle_t", "cudaStream_t"], ctypes.c_void_p)
+    types |= {"long long int": ctypes.c_longlong, "size_t": ctypes.c_size_t}
+    for name, prototype in cublas.PROTOTYPES.items():
+        parameters = re.search(rf"\b{name}\(([^)]*)\);", header)[1].split(",")
+        declared = [
+            ctypes.c_void_p if "*" in text else types[" ".join(text.split()[:-1])]
+            for text in parameters
+        ]
+        assert list(prototype) == declared, name
+
+
+@given(
+    sizes=st.tuples(*[st.integers(1, 12)] * 3),
+    batches=st.integers(1, 3),
+    transposed=st.tuples(*[st.booleans()] * 3),
+    offset=st.integers(0, 3),
+    padding=st.integers(0, 3),
+    beta=st.sampled_from([0.0, 1.0, -0.5]),
+    wide=st.booleans(),
+)
+def test_any_layout(cuda, dtype, sizes, batches, transposed, offset, padding, beta, wide):
+    (m, n, k), rng = sizes, np.random.default_rng(0)
+    a, b, c = (rng.integers(-60, 64, (batches, *shape)) / 16 for shape in ((m, k), (k, n), (m, n)))
+
+    def flat(values, turned):
+        widths = ((0, 0), (0, padding), (0, padding))
+        body = np.pad(values.mT if turned else values, widths, constant_values=np.nan)
+        return np.concatenate([np.full(offset, np.nan), body.ravel()])
+
+    def matrix(values, turned, dtype):
+        rows, columns = (values.mT if turned else values).shape[1:]
+        leading, tensor = columns + padding, cuda.tensor(flat(values, turned), dtype)
+        return Matrix(tensor, rows, columns, offset, leading, (rows + padding) * leading, turned)
+
+    dtypes = dtype, dtype, "fp32" if wide else dtype
+    matrices = list(map(matrix, (a, b, c if beta else c * np.nan), transposed, dtypes))
+    cuda.cublas.gemm(*matrices, alpha=0.75, beta=beta, batches=batches)
+    assert_close(matrices[2].tensor.numpy(), flat(0.75 * a @ b + beta * c, transposed[2]))
+
+
+def test_batches_may_share_an_operand(cuda):
+    a, b, c = cuda.tensor([[1.0, 2], [3, 4]]), cuda.tensor([10.0, 1]), cuda.empty(2)
+    cuda.cublas.gemm(
+        Matrix(a, 1, 2, stride=2), Matrix(b, 2, 1), Matrix(c, 1, 1, stride=1), batches=2
+    )
+    assert c.numpy().tolist() == [12, 34]
+
+
+def test_the_parts_of_a_sum_are_not_rounded(cuda):
+    a = cuda.tensor(np.repeat([1, -1, 0], [257, 256, 1]), "bf16")
+    b, c = cuda.ones(514, "bf16"), cuda.empty(1, "bf16")
+    cuda.cublas.gemm(Matrix(a, 1, 514), Matrix(b, 514, 1), Matrix(c, 1, 1))
+    assert c.item() == 1
+
+
+def scaled_identity(context):
+    """1 + 2⁻¹², which TF32 cannot hold, times the identity."""
+    a, b = context.tensor(np.full((64, 64), 1 + 2**-12)), context.tensor(np.eye(64))
+    c = context.empty((64, 64))
+    context.cublas.gemm(*(Matrix(tensor, 64, 64) for tensor in (a, b, c)))
+    return set(c.numpy().ravel().tolist())
+
+
+def test_fp32_is_exact_by_default(cuda):
+    assert scaled_identity(cuda) == {1 + 2**-12}
+
+
+def test_tf32_on_request(sim):
+    assert scaled_identity(CudaExecutionContext(tf32=True)) == {1}
+    with pytest.raises(TypeError, match="tf32 must be True or False, got 'no'"):
+        CudaExecutionContext(tf32="no")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rows": 3}, r"\(4, 4\) times \(4, 4\) cannot give \(3, 4\)"),
+        ({"offset": 1}, "c needs 33 elements, got a tensor of 32"),
+        ({"offset": -1}, "offset ≥ 0"),
+        ({"leading": 3}, "leading ≥ 4"),
+        ({"leading": 2**31}, r"leading in \[0, 2147483647\], got 2147483648"),
+        ({"stride": 0}, "c needs a stride"),
+    ],
+)
+def test_bad_layouts_are_refused(cuda, change, message):
+    a, c = Matrix(cuda.ones(16), 4, 4), Matrix(cuda.zeros(32), 4, 4, stride=16)
+    with pytest.raises(ValueError, match=message):
+        cuda.cublas.gemm(a, a, c._replace(**change), batches=2)
+    assert not c.tensor.numpy().any()
+
+
+def test_bad_tensors_are_refused(cuda, cpu):
+    single, half, host = (
+        Matrix(t, 1, 1) for t in (cuda.ones(1), cuda.ones(1, "fp16"), cpu.ones(1))
+    )
+    with pytest.raises(TypeError, match="got fp32 and fp16"):
+        cuda.cublas.gemm(single, single, half)
+    with pytest.raises(TypeError, match="b must hold floats of Cuda"):
+        cuda.cublas.gemm(single, host, single)
+
+
+def test_a_failure_is_raised_by_name(cuda):
+    with pytest.raises(RuntimeError, match="SetMathMode failed with CUBLAS_STATUS_NOT_INITIALIZED"):
+        cublas._call("cublasSetMathMode", None, 0)
+
+
+def test_stream_then_workspace_are_set_only_when_the_stream_changes(cuda, monkeypatch):
+    a, c, products = Matrix(cuda.ones(4), 2, 2), Matrix(cuda.zeros(4), 2, 2), cuda.cublas
+    names, call = [], cublas._call
+    monkeypatch.setattr(
+        cublas, "_call", lambda name, *rest: (names.append(name), call(name, *rest))
+    )
+
+    def step():
+        products.gemm(a, a, c, beta=1.0)
+        products.gemm(a, a, c, beta=1.0)
+
+    step()
+    graph = cuda.capture(step)
+    graph.replay()
+    step()
+    assert names == ["cublasSetStream_v2", "cublasSetWorkspace_v2", *["cublasGemmEx"] * 2] * 3
+    assert c.tensor.numpy().tolist() == [12] * 4
+
+
+def test_the_handle_is_not_made_during_capture(cuda):
+    with pytest.raises(RuntimeError, match="first use of cuBLAS is not possible during capture"):
+        cuda.capture(lambda: cuda.cublas)
+
+
+def test_a_dead_contexts_handle_serves_the_next(cuda):
+    gc.collect()
+    first = CudaExecutionContext()
+    scaled_identity(first)
+    handle = first.cublas._handle
+    del first
+    gc.collect()
+    assert cuda.cublas._handle == handle
+    assert scaled_identity(cuda) == {1 + 2**-12}
