@@ -96,5 +96,6 @@ class LossOperation(BinaryOperation[Config], RowOperation[Config]):
         self, output_grad: Tensor | float, state: State
     ) -> tuple[int, Tensor | None, float, Tensor]:
         """What `loss_gradient` takes in a kernel: reduction, output_grad, factor, total_weight."""
-        given = (output_grad, 1.0) if isinstance(output_grad, Tensor) else (None, output_grad)
-        return self._reduction_code, *given, state["total_weight"]
+        if isinstance(output_grad, Tensor):
+            return self._reduction_code, output_grad, 1.0, state["total_weight"]
+        return self._reduction_code, None, output_grad, state["total_weight"]

@@ -43,7 +43,7 @@ class TensorDataType(Enum):
 DataTypeLike: TypeAlias = TensorDataType | str | np.dtype[Any] | type[np.generic]
 
 
-def as_data_type(value: DataTypeLike) -> TensorDataType:
+def as_data_type(value: Any) -> TensorDataType:
     try:
         return TensorDataType(value)
     except ValueError as error:

@@ -39,7 +39,8 @@ class Trial:
         schedule: Schedule | None = None,
     ) -> None:
         build = input_shape if isinstance(input_shape, BuildContext) else BuildContext(input_shape)
-        self.op: Any = op._twin()
+        twin: Any = op._twin()
+        self.op = twin
         self.op.build(_with_schedule(build, schedule or build.schedule or op.schedule))
         self._rng, self._offset = np.random.default_rng(seed), offset
         self._guards: dict[str, tuple[Tensor, Tensor]] = {}

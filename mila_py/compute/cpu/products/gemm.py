@@ -81,7 +81,7 @@ def gemm(
                 for i in range(0, rows, TILE_ROWS):
                     source, height = corner(a, top + i, front), min(TILE_ROWS, rows - i)
                     strip, stride = _strip(source, i, rows - i, depth, slab, pitch)
-                    ahead = _next_strip(source, depth)
+                    ahead = _lines_ahead(source, i, depth)
                     for j in range(0, columns, TILE_COLUMNS):
                         target, panel = corner(c, top + i, left + j), address_of(scratch, j * depth)
                         tile, ahead = _multiply(strip, stride, height, panel, depth, target, ahead)
@@ -108,10 +108,14 @@ def _strip(
 
 
 @inline
-def _next_strip(source: Matrix, depth: int) -> _Lines:
+def _lines_ahead(source: Matrix, row: int, depth: int) -> _Lines:
+    """The next strip of A; or, if A is transposed, this strip's share of the next slab."""
     size = itemsize(source.span)
     if source.transposed:
-        return _Lines(address_of(source.span, source.offset), 0, 0, 0)
+        runs, within = -(-depth * TILE_ROWS // SLAB_ROWS), row % SLAB_ROWS
+        part = corner(source, SLAB_ROWS - within, within // TILE_ROWS * runs)
+        start, stride = address_of(source.span, part.offset), source.stride * size
+        return _Lines(start, SLAB_ROWS * size, stride, start + (runs - 1) * stride)
     start, stride = (
         address_of(source.span, corner(source, TILE_ROWS, 0).offset),
         source.stride * size,
