@@ -6,13 +6,13 @@ COMMA := ,
 # cuda12 or cuda13 to suit the NVIDIA driver; empty if there is none.
 CUDA ?= $(shell $(PYTHON) -I mila_py/compute/cuda/driver.py)
 
-.PHONY: demo test lint bench kernel-report
+.PHONY: demo test lint bench kernel-report kernel-report-nvrtc12
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_digits.py $(ARGS)
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n 2 -q $(ARGS)
+	$(BIN)/python -m pytest -n 2 -q $(or $(ARGS),-p tools.variant_coverage --every-variant)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -24,6 +24,12 @@ bench: $(VENV)/test.installed
 
 kernel-report: $(VENV)/test.installed
 	$(BIN)/python -m tools.kernel_report $(ARGS)
+
+kernel-report-nvrtc12: $(VENV)/test.installed $(VENV)/nvrtc12
+	$(BIN)/python -m tools.kernel_report --nvrtc $(VENV)/nvrtc12 --no-traffic $(ARGS)
+
+$(VENV)/nvrtc12: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ 'nvidia-cuda-nvrtc-cu12==12.9.*'
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=...")'

@@ -14,10 +14,20 @@ from mila_py.compute.factory import create_context
 from mila_py.compute.families import ElementwiseOperation, LossOperation, RowOperation
 from mila_py.compute.operation import Operation
 from mila_py.compute.recording import Graph
-from mila_py.compute.specs import Extent, ParameterSpec, TensorSpec
+from mila_py.compute.sequences import SequenceOperation
+from mila_py.compute.specs import (
+    Array,
+    Extent,
+    ParameterSpec,
+    TensorSpec,
+    constant,
+    normal,
+    uniform,
+)
 from mila_py.compute.state import State
 
 __all__ = [
+    "Array",
     "BinaryOperation",
     "BuildContext",
     "CpuExecutionContext",
@@ -37,10 +47,14 @@ __all__ = [
     "ParameterSpec",
     "RowOperation",
     "RuntimeMode",
+    "SequenceOperation",
     "State",
     "TensorSpec",
     "TrainingMode",
     "UnaryOperation",
     "Workspace",
+    "constant",
     "create_context",
+    "normal",
+    "uniform",
 ]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from mila_py.compute.context import ExecutionContext
 from mila_py.compute.specs import TensorSpec
 from mila_py.tensor import Shape, Tensor
-from mila_py.tensor.shape import ShapeLike, as_shape
+from mila_py.tensor.shape import ShapeLike, as_shape, is_integer
 
 Schedule: TypeAlias = Mapping[str, int]
 
@@ -54,11 +54,13 @@ class Workspace:
 class BuildContext:
     """The largest input that an op will see, and how it will be used.
 
+    `cache_length` gives attention, built for inference, a KV cache of that many tokens a row.
     `schedule` picks among the op's `schedules`; `workspace` shares scratch with other ops.
     """
 
     shape: Shape
     runtime_mode: RuntimeMode
+    cache_length: int | None
     schedule: Schedule | None = field(hash=False)
     workspace: Workspace | None
 
@@ -67,6 +69,7 @@ class BuildContext:
         shape: ShapeLike,
         runtime_mode: RuntimeMode = RuntimeMode.TRAINING,
         *,
+        cache_length: int | None = None,
         schedule: Schedule | None = None,
         workspace: Workspace | None = None,
     ) -> None:
@@ -77,6 +80,15 @@ class BuildContext:
         ):
             if not isinstance(value, kind):
                 raise TypeError(f"BuildContext: {name} must be a {kind.__name__}, got {value!r}")
+        if cache_length is not None:
+            if not is_integer(cache_length):
+                raise TypeError(f"BuildContext: cache_length must be an int, got {cache_length!r}")
+            if cache_length < 1 or runtime_mode is not RuntimeMode.INFERENCE:
+                raise ValueError(
+                    "BuildContext: cache_length must be at least 1 and needs RuntimeMode.INFERENCE,"
+                    f" got {cache_length} and {runtime_mode}"
+                )
+        object.__setattr__(self, "cache_length", cache_length and int(cache_length))
         object.__setattr__(self, "shape", as_shape(shape, "BuildContext: shape"))
         object.__setattr__(self, "runtime_mode", runtime_mode)
         object.__setattr__(self, "schedule", None if schedule is None else dict(schedule))

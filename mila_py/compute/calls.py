@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from mila_py.compute.operation import Operation
-from mila_py.compute.recording import Recording, active_recording
-from mila_py.compute.state import Forward, State
+from mila_py.compute.recording import Recording, Stamp, active_recording
+from mila_py.compute.state import Forward, Identities, State
 from mila_py.compute.tensor_checks import check_capacity, check_tensor, check_writes
 from mila_py.tensor import Tensor
 
@@ -79,8 +80,13 @@ def plan_backward(
             where, "output_grad", output_grad, op.context, [op.output_type], shape
         )
     written |= _checked_gradients(op, where)
+    op._check_bindings(where, inputs[0].shape)
     if state._tensors:
-        _check_follows_forward(where, state._forward.value, inputs)
+        follows = partial(_check_follows_forward, where, state._forward, _identities(inputs))
+        if recording := active_recording():
+            recording.require(state._forward, follows)
+        else:
+            follows()
     check_writes(where, written, read | op._parameters | op._extras | state._tensors, op.in_place)
 
     def launch() -> None:
@@ -116,24 +122,25 @@ def _checked_gradients(op: Operation, where: str) -> Mapping[str, Tensor]:
     return {f"the gradient of {spec.name}": op._gradients[spec.name] for spec in specs}
 
 
-def _identities(inputs: Sequence[Tensor]) -> tuple[tuple[int, tuple[int, ...]], ...]:
+def _identities(inputs: Sequence[Tensor]) -> Identities:
     # An empty tensor's address means nothing, and differs between views of the same one.
     return tuple((tensor.address if tensor.size else 0, tensor.shape) for tensor in inputs)
 
 
-def _check_follows_forward(where: str, forward: Forward | None, inputs: Sequence[Tensor]) -> None:
+def _check_follows_forward(where: str, stamp: Stamp, inputs: Identities) -> None:
+    forward: Forward | None = stamp.value
     if forward is None:
         raise RuntimeError(f"{where}: there was no forward to cache what backward needs")
     if forward.in_eval_mode:
         raise RuntimeError(f"{where}: the last forward ran in eval mode; repeat it in normal mode")
-    if forward.inputs != _identities(inputs):
+    if forward.inputs != inputs:
 
-        def describe(identities: Sequence[tuple[int, tuple[int, ...]]]) -> str:
+        def describe(identities: Identities) -> str:
             return " and ".join(f"{shape} at {address:#x}" for address, shape in identities)
 
         raise RuntimeError(
             f"{where}: the last forward had other inputs, {describe(forward.inputs)}, got "
-            f"{describe(_identities(inputs))}; for several forwards in flight, give each its own "
+            f"{describe(inputs)}; for several forwards in flight, give each its own "
             "state=op.new_state()"
         )
 
@@ -144,7 +151,10 @@ def _run(op: Operation, state: State, key: Hashable, launch: Callable[[], None])
     if outer is None:
         program = recording.program()
         state._remember(key, program)
+        for inner in recording.ops:
+            inner._callers.add(state)
         program()
     else:
         recording.guards.append(op._replay_guard())
+        recording.ops.append(op)
         outer.extend(recording)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mila_py.compute.recording import Graph, Program, Recording, active_recording
 from mila_py.tensor import Device, Shape, Tensor, TensorDataType, dlpack
 from mila_py.tensor.data_type import DataTypeLike, as_data_type, convert, natural_type
-from mila_py.tensor.shape import ShapeLike, as_shape
+from mila_py.tensor.shape import ShapeLike, as_shape, is_integer
 
 _serials = itertools.count()
 
@@ -21,8 +21,13 @@ _serials = itertools.count()
 class ExecutionContext(ABC):
     """One device: it makes tensors, and runs launches in the order they were made."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, seed: int) -> None:
+        if not is_integer(seed):
+            raise TypeError(f"{type(self).__name__}: seed must be an int, got {seed!r}")
+        if not 0 <= seed < 2**32:
+            raise ValueError(f"{type(self).__name__}: seed must be in [0, 2**32), got {seed}")
         self._device = device
+        self._seeds = itertools.count(int(seed) << 32)
         self._serial = next(_serials)
         self._range_flags: dict[str, Tensor] = {}
 
@@ -64,6 +69,7 @@ class ExecutionContext(ABC):
             dtype = source.dtype if isinstance(source, Tensor) else natural_type(source.dtype)
         tensor = self.empty(source.shape, dtype)
         self._assign(tensor, source)
+        self._release(array_like)
         return tensor
 
     def wrap(self, array: Any) -> Tensor:
@@ -110,6 +116,10 @@ class ExecutionContext(ABC):
         if not callable(step):
             raise TypeError(f"capture() takes a function to call, got {type(step).__name__}")
         return Graph(Recording(self, step))
+
+    def next_seed(self) -> int:
+        """For a random op that was given none: a 64-bit seed, new each time, alike in every run."""
+        return next(self._seeds)
 
     def range_flag(self, message: str) -> Tensor:
         """For an op's `_build`: an INT32 that a kernel sets to have IndexError(message) raised."""
@@ -167,6 +177,10 @@ class ExecutionContext(ABC):
                 raise ValueError("copy_from() needs a source that does not overlap the tensor")
         elif target.size:
             self._copy(target, source)
+        self._release(value)
+
+    def _release(self, source: Any) -> None:  # noqa: B027
+        """Make it safe for the owner of what was just copied to free or rewrite it."""
 
     def _accepts(self, tensor: Tensor) -> bool:
         """Whether this context's launches may touch `tensor`."""

@@ -7,7 +7,7 @@ import math
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,15 +50,17 @@ class Declaration(ABC, Generic[Config]):
             return
         for base in cls.__bases__:
             if issubclass(base, Declaration) and base._device_type is None:
+                if base.__module__.startswith(f"{__package__}."):  # An op for this device alone.
+                    cls._operation_type = cls.__name__
+                    continue
                 cls._operation_type = base._operation_type
                 # The first class for a device stays, unless this is the same one defined again.
                 known = base._device_classes.setdefault(cls._device_type, cls)
                 if (known.__module__, known.__qualname__) == (cls.__module__, cls.__qualname__):
                     base._device_classes[cls._device_type] = cls
+                break
 
-    def __new__(
-        cls, context: ExecutionContext, config: Config, dtype: DataTypeLike = "fp32"
-    ) -> Self:
+    def __new__(cls, context: ExecutionContext, *arguments: Any, **options: Any) -> Self:
         if cls.__abstractmethods__:
             return super().__new__(cls)  # Raises, and names the missing methods.
         if not isinstance(context, ExecutionContext):
@@ -121,6 +123,9 @@ class Declaration(ABC, Generic[Config]):
     @property
     def output_type(self) -> TensorDataType:
         return self._data_type
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self.name} cannot be pickled or copied; make another from its config")
 
     def __repr__(self) -> str:
         return f"{self.name}({self._config!r}, {self._data_type}, {self.context.device})"

@@ -37,4 +37,4 @@ def create_context(device: str | Device = "auto", **options: Any) -> ExecutionCo
     except RuntimeError as error:
         if driver_version() is not None and gpu_count() != 0:
             warnings.warn(f"Using the CPU. {error}", RuntimeWarning, stacklevel=2)
-    return CpuExecutionContext(**without("index", "stream"))
+    return CpuExecutionContext(**without("index", "stream", "tf32"))

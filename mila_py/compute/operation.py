@@ -45,6 +45,8 @@ class Operation(MilaNames, Declaration[Config]):
         self._scratch_tensors: list[Tensor] = []
         self._state = State({})
         self._states: weakref.WeakSet[State] = weakref.WeakSet()
+        # The states of other ops, whose hooks call this one and whose calls hold its launches.
+        self._callers: weakref.WeakSet[State] = weakref.WeakSet()
         self._revision = 0
 
     # Building
@@ -114,16 +116,16 @@ class Operation(MilaNames, Declaration[Config]):
             if spec.name not in parameters:
                 raise ValueError(f"{where}: {spec.name} is needed by {self.config}, got none")
         self._check_parameters(where, specs, parameters)
-        self._parameters = parameters
-        self._rebound()
+        before, self._parameters = self._parameters, parameters
+        self._rebound_unless_same(before, parameters)
 
     def set_gradients(self, *tensors: Tensor | None, **by_name: Tensor | None) -> None:
         """Borrow the tensors that backward adds the parameters' gradients to."""
         where = f"{self.name}.set_gradients"
         gradients = self._merged(where, self._gradients, tensors, by_name)
         self._check_gradients(where, self._current_specs(), gradients)
-        self._gradients = gradients
-        self._rebound()
+        before, self._gradients = self._gradients, gradients
+        self._rebound_unless_same(before, gradients)
 
     def clear_gradients(self) -> None:
         """Unbind the gradients. Their values stay."""
@@ -172,7 +174,7 @@ class Operation(MilaNames, Declaration[Config]):
         """Hook: take scratch memory through `_scratch`."""
 
     def _check_bindings(self, where: str, input_shape: Shape) -> None:
-        """Hook: raise if what `_bind_extra` bound does not suit a forward of this shape."""
+        """Hook: raise if what `_bind_extra` bound does not suit a call of this shape."""
 
     def _scratch(
         self, name: str, shape: ShapeLike, dtype: DataTypeLike = "fp32", *, zeroed: bool = False
@@ -190,8 +192,8 @@ class Operation(MilaNames, Declaration[Config]):
         extras = {key: value for key, value in self._extras.items() if key != name}
         if tensor is not None:
             extras[name] = check_tensor(where, name, tensor, self.context, [dtype])
-        self._extras = extras
-        self._rebound()
+        before, self._extras = self._extras, extras
+        self._rebound_unless_same(before, extras)
 
     def _cached(self, name: str) -> Tensor:
         """A tensor of the op's own state, cut to the rows of the last forward."""
@@ -291,8 +293,12 @@ class Operation(MilaNames, Declaration[Config]):
         self._revision += 1
         self._forget_calls()
 
+    def _rebound_unless_same(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
+        if {n: t._key for n, t in old.items()} != {n: t._key for n, t in new.items()}:
+            self._rebound()
+
     def _forget_calls(self) -> None:
-        for state in self._states:
+        for state in (*self._states, *self._callers):
             state._calls.clear()
 
     def _replay_guard(self) -> Callable[[], None]:

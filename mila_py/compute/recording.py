@@ -14,6 +14,7 @@ from mila_py.tensor import Tensor
 
 if TYPE_CHECKING:
     from mila_py.compute.context import ExecutionContext
+    from mila_py.compute.operation import Operation
 
 Program: TypeAlias = Callable[[], None]
 
@@ -40,6 +41,9 @@ class Recording:
         self.tensors: list[Tensor] = []
         self.guards: list[Callable[[], None]] = []  # Each raises if the launches are outdated.
         self.stamps: dict[Stamp, Any] = {}
+        # Checks on stamps that these launches read and do not set first; they wait for the run.
+        self.requirements: list[tuple[Stamp, Callable[[], None]]] = []
+        self.ops: list[Operation] = []  # Those called in the step, at any depth.
         self._stamps_before: dict[Stamp, Any] = {}
         token = _active.set(self)
         try:
@@ -64,9 +68,19 @@ class Recording:
         self._stamps_before.setdefault(stamp, stamp.value)
         self.stamps[stamp] = stamp.value = value
 
+    def require(self, stamp: Stamp, check: Callable[[], None]) -> None:
+        """Run `check` now if this recording has set `stamp`, and otherwise before each run."""
+        if stamp in self.stamps:
+            check()
+        else:
+            self.requirements.append((stamp, check))
+
     def extend(self, inner: Recording) -> None:
+        for stamp, check in inner.requirements:
+            self.require(stamp, check)
         self.add(inner.context, inner.launches, inner.tensors)
         self.guards += inner.guards
+        self.ops += inner.ops
         for stamp, value in inner.stamps.items():
             self.set_stamp(stamp, value)
 
@@ -75,10 +89,13 @@ class Recording:
         run = self.context._compile(self.launches, as_graph=as_graph)
         run = self.context._watch_flags(run, self.tensors)
         stamps = tuple(self.stamps.items())
-        if not stamps:
+        checks = tuple(check for _, check in self.requirements)
+        if not stamps and not checks:
             return run
 
         def run_and_stamp() -> None:
+            for check in checks:
+                check()
             for stamp, value in stamps:
                 stamp.value = value
             run()

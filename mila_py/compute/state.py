@@ -1,19 +1,22 @@
 """What a forward leaves for its backward."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from mila_py.compute.recording import Program, Stamp
 from mila_py.tensor import Shape, Tensor
 
 # Enough for every batch of a small data set that stays on the device, each at its own address.
-_MOST_CALLS = 1024
+_MOST_CALLS = 4096
+
+
+Identities: TypeAlias = tuple[tuple[int, Shape], ...]  # Each tensor's address and shape.
 
 
 class Forward(NamedTuple):
     """Which forward filled a state."""
 
-    inputs: tuple[tuple[int, Shape], ...]  # Address and shape.
+    inputs: Identities
     in_eval_mode: bool
 
 
@@ -38,7 +41,8 @@ class State:
 
     def _remember(self, key: Hashable, program: Program) -> None:
         if len(self._calls) >= _MOST_CALLS:
-            self._calls.clear()
+            # The newest goes, so that a loop over more calls than fit still finds most of them.
+            self._calls.popitem()
         self._calls[key] = program
 
     def __repr__(self) -> str:

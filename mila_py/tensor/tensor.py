@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from numbers import Real
-from typing import Any, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -167,6 +167,13 @@ class Tensor(ABC):
     def __dlpack_device__(self) -> tuple[int, int]:
         device: tuple[int, int] = self._array.__dlpack_device__()
         return device
+
+    def __reduce__(self) -> NoReturn:
+        # Ops, graphs and optimisers keep addresses, which a copy would leave pointing at this one.
+        raise TypeError(
+            "a tensor, or what holds one, cannot be pickled or copied by the copy module; "
+            "ctx.tensor(t) copies it, and t.numpy() gives its values"
+        )
 
     def __repr__(self) -> str:
         # No values: printing must not wait for the device, or fail during capture.

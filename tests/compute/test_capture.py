@@ -1,10 +1,13 @@
+import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
 
 import mila_py as mila
 from mila_py import TrainingMode
+from mila_py.compute import CpuOperation, CudaOperation
 from mila_py.ops import RmsNormConfig, RmsNormOp
 
 
@@ -54,7 +57,7 @@ def test_a_graph_holds_its_tensors(ctx, norm):
 
 
 def test_what_cannot_be_recorded_raises_and_leaves_the_context_usable(ctx, norm):
-    x, y, other = ctx.ones((1, 2)), ctx.zeros((1, 2)), mila.create_context(ctx.device).zeros(1)
+    x, y, other = ctx.ones((1, 2)), ctx.zeros((1, 2)), mila.CudaExecutionContext().zeros(1)
     for bad in (
         x.numpy,
         x[:1].reshape(-1)[:1].item,
@@ -111,3 +114,65 @@ def test_an_empty_capture(ctx):
     graph = ctx.capture(lambda: None)
     graph.replay()
     assert repr(graph) == f"Graph(0 launches on {ctx.device})"
+
+
+def test_forward_and_backward_as_two_graphs(ctx, norm):
+    x, other, y = ctx.ones((1, 2)), ctx.ones((1, 2)), ctx.ones((1, 2))
+    forward = ctx.capture(lambda: norm.forward(x, y))
+    backward = ctx.capture(lambda: norm.backward(x, y, None))
+    with pytest.raises(RuntimeError, match="there was no forward"):
+        backward.replay()
+    forward.replay()
+    backward.replay()
+    norm.forward(other, y)
+    with pytest.raises(RuntimeError, match="had other inputs"):
+        backward.replay()
+    assert norm.gradient("weight").numpy().tolist() == [1, 1]
+
+
+def test_binding_the_same_tensors_again_keeps_a_graph(ctx, norm):
+    x, y = ctx.ones((1, 2)), ctx.zeros((1, 2))
+    graph = ctx.capture(lambda: norm.forward(x, y))
+    norm.set_parameters(norm.parameter("weight")[:])
+    graph.replay()
+    assert y.numpy().tolist() == [[1, 1]]
+
+
+def test_an_op_follows_the_ops_that_its_hooks_call(ctx, norm):
+    base = CpuOperation if str(ctx.device) == "cpu" else CudaOperation
+
+    class Outer(mila.UnaryOperation, base):
+        def reference(self, inputs, parameters):
+            return inputs[0]
+
+        def _forward(self, input, output, state):
+            norm.forward(input, output)
+
+        def _backward(self, input, output_grad, input_grad, state):
+            norm.backward(input, output_grad, input_grad)
+
+    outer, x, y, dx = Outer(ctx, None), ctx.ones((1, 2)), ctx.zeros((1, 2)), ctx.zeros((1, 2))
+    assert outer.operation_type == "Outer"
+    outer.build(x.shape)
+    outer.forward(x, y)
+    outer.backward(x, y, dx)
+    norm.set_parameters(ctx.tensor([2.0, 3.0]))
+    outer.forward(x, y)
+    assert y.numpy().tolist() == [[2, 3]]
+    outer.backward(x, y, dx)
+    outer.forward(ctx.ones((1, 2)), y)
+    with pytest.raises(RuntimeError, match="had other inputs"):
+        outer.backward(x, y, dx)
+
+
+def test_a_cpu_capture_takes_any_cpu_tensor(cpu):
+    first, second = (mila.CpuExecutionContext().zeros(2) for _ in range(2))
+    cpu.capture(lambda: (first.fill(3), second.copy_from(first))).replay()
+    assert second.numpy().tolist() == [3, 3]
+
+
+def test_what_holds_addresses_cannot_be_copied(ctx, norm):
+    for value in (ctx.ones(2), norm):
+        for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
+            with pytest.raises(TypeError, match="cannot be pickled"):
+                duplicate(value)

@@ -168,3 +168,20 @@ def test_a_range_flag_raises_once(ctx):
     with pytest.raises(IndexError, match="an id is outside"):
         x.item()
     assert x.item() == 1
+
+
+@pytest.mark.parametrize("take", ["tensor", "wrap"])
+def test_the_owner_may_drop_its_array_at_once(cupy, pooled, take):
+    ctx = mila.CudaExecutionContext(stream=cupy.cuda.Stream(non_blocking=True))
+    copy = ctx.empty(8)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        copy.copy_from(getattr(ctx, take)(cupy.full(8, 3, "float32")))
+        reused = cupy.full(8, 4, "float32")
+        stream.synchronize()
+    assert copy.numpy().tolist() == [3] * 8 and reused.size == 8
+
+
+def test_auto_drops_the_other_device_s_options(cupy, monkeypatch):
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: 0)
+    monkeypatch.setattr("mila_py.compute.factory.gpu_count", lambda: 0)
+    assert mila.create_context(tf32=True, threads=1, seed=2).next_seed() == 2 << 32

@@ -29,10 +29,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_same_answer_as_numpy(cp, case):
-    expected = CASES[case](np, X, N)
-    actual = CASES[case](cp, cp.asarray(X), cp.asarray(N)).get()
+    expected = CASES[name](np, X, N)
+    actual = CASES[name](cp, cp.asarray(X), cp.asarray(N)).get()
     assert actual.dtype == expected.dtype
     if expected.dtype == np.float64:
         np.testing.assert_allclose(actual, expected, rtol=1e-13)

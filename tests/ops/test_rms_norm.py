@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mila_py import DeviceType
+from mila_py import CpuExecutionContext, DeviceType
 from mila_py.ops import RmsNormConfig, RmsNormOp
 from mila_py.testing import check_op
 from mila_py.testing.tolerance import assert_close
@@ -144,3 +144,10 @@ def test_offsets_beyond_32_bits(ctx):
     last = wide(x[-1:])
     assert_close(y[-1:].numpy(), last / np.sqrt(np.mean(last**2)))
     assert (wide(y[:1]) == 1).all()
+
+
+def test_gradients_over_millions_of_rows_do_not_drift():
+    op = RmsNormOp(CpuExecutionContext(threads=1), RmsNormConfig(2))
+    x = np.ones((1 << 21, 2), np.float32)
+    result = run(op, x, output_grad=x / 10, weight=[1, 1], bias=[0, 0])
+    np.testing.assert_allclose(result.gradients["bias"], (1 << 21) / 10, rtol=5e-5)

@@ -55,6 +55,12 @@ def ingredients(value: Any, seen: set[int] | None = None) -> Iterator[object]:
         yield repr(value)
     elif hasattr(value, "tobytes") and not isinstance(value, type | types.ModuleType):
         yield value.tobytes()
+    elif isinstance(value, type) and issubclass(value, tuple) and id(value) not in seen:
+        seen.add(id(value))  # A NamedTuple, whose methods kernels may call.
+        yield repr([getattr(value, name, None) for name in ("_fields", "_field_defaults")])
+        for name, method in vars(value).items():
+            if isinstance(method, types.FunctionType) and not name.startswith("_"):
+                yield from ingredients(method, seen)
     elif isinstance(value, types.FunctionType) and id(value) not in seen:
         seen.add(id(value))
         if value.__code__ not in _digests:
@@ -65,7 +71,8 @@ def ingredients(value: Any, seen: set[int] | None = None) -> Iterator[object]:
         reached = [value.__globals__[name] for name in names if name in value.__globals__]
         for module in [found for found in reached if isinstance(found, types.ModuleType)]:
             reached += [vars(module)[name] for name in names if name in vars(module)]
-        for found in [*reached, *(cell.cell_contents for cell in value.__closure__ or ())]:
+        reached += [cell.cell_contents for cell in value.__closure__ or ()]
+        for found in [*reached, *(value.__defaults__ or ())]:
             yield from ingredients(found, seen)
 
 

@@ -35,12 +35,12 @@ def available_cores() -> int:
 class CpuExecutionContext(ExecutionContext):
     """Runs ops on up to `threads` threads; by default one for each core that the process has."""
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, *, seed: int = 0) -> None:
         if threads is not None and not is_integer(threads):
             raise TypeError(f"CpuExecutionContext: threads must be an int or None, got {threads!r}")
         if threads is not None and threads < 1:
             raise ValueError(f"CpuExecutionContext: threads must be at least 1, got {threads}")
-        super().__init__(Device(DeviceType.CPU))
+        super().__init__(Device(DeviceType.CPU), seed)
         self._threads = available_cores() if threads is None else int(threads)
 
     @property
@@ -99,7 +99,8 @@ class CpuExecutionContext(ExecutionContext):
             return
         from mila_py.compute.cpu import memory_kernels
 
-        self.kernel(memory_kernels.copy).launch(self.chunks(target.size), source, target)
+        context = self._recorder()
+        context.kernel(memory_kernels.copy).launch(context.chunks(target.size), source, target)
 
     def _fill(self, target: Tensor, value: NDArray[Any]) -> None:
         if active_recording() is None:
@@ -108,7 +109,13 @@ class CpuExecutionContext(ExecutionContext):
         from mila_py.compute.cpu import memory_kernels
 
         number = float(value) if target.dtype.is_floating else int(value)
-        self.kernel(memory_kernels.fill).launch(self.chunks(target.size), target, number)
+        context = self._recorder()
+        context.kernel(memory_kernels.fill).launch(context.chunks(target.size), target, number)
+
+    def _recorder(self) -> CpuExecutionContext:
+        """The CPU context that is recording, or else this one: any of them takes any CPU tensor."""
+        context = getattr(active_recording(), "context", None)
+        return context if isinstance(context, CpuExecutionContext) else self
 
     def _wait(self) -> None:
         pass

@@ -48,6 +48,8 @@ def inline_methods(record: type) -> None:
 
 
 def _inline_method(record: type, name: str, method: Any) -> None:
+    note_source(method)
+
     @functools.wraps(method)  # Numba binds a call's arguments by this function's signature.
     def choose(self: Any, *arguments: Any, **named: Any) -> Any:
         return method if self.instance_class is record else None

@@ -59,7 +59,8 @@ class CpuRowOperation(CpuOperation, RowOperation):
         """For `_build`: partial sums for every parameter, each with a value for each column."""
         width = self.rows(self.build_context.shape).width
         specs = self._current_specs() if self._trains else ()
-        self._partials = {spec.name: self._new_partials(spec.name, width) for spec in specs}
+        halves = 2 * -(-width // _LINE) * _LINE  # See `carry_partials`.
+        self._partials = {spec.name: self._new_partials(spec.name, halves) for spec in specs}
 
     def _gradient_partials(self, name: str, shape: Shape) -> Tensor | None:
         """A row for each chunk of a launch on `shape`; None if the gradient is not wanted."""
@@ -74,7 +75,7 @@ class CpuRowOperation(CpuOperation, RowOperation):
                 self.context.kernel(add_partials).launch(
                     self.context.chunks(partials.size),
                     partials,
-                    partials.shape[0],
+                    2 * partials.shape[0],
                     self.gradient(name),
                 )
 

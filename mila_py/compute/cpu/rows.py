@@ -41,6 +41,7 @@ from mila_py.compute.cpu.spans import (
 
 # Four pages of FP32.
 _LONG = 4096
+_ROWS_PER_CARRY = 1024
 
 
 class Row(NamedTuple):
@@ -157,6 +158,20 @@ def my_partials(partials: Span, chunk: int, chunks: int) -> Span:
     for i in range(size):
         mine[i] = 0
     return mine
+
+
+@inline
+def carry_partials(mine: Span, n: int) -> None:
+    """After `Row` n: now and then, move a gradient's running sums to the second half of `mine`.
+
+    A single FP32 sum over very many rows would grow until it lost most of each new term.
+    """
+    if n % _ROWS_PER_CARRY == _ROWS_PER_CARRY - 1:
+        half = len(mine) // 2
+        for i in range(0, half, LANES):
+            left = half - i
+            store(mine, half + i, left, load(mine, half + i, left) + load(mine, i, left))
+            store(mine, i, left, splat(0))
 
 
 @cpu_kernel

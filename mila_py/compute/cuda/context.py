@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mila_py.compute.context import ExecutionContext
 from mila_py.compute.cuda import driver
+from mila_py.compute.cuda.borrowing import borrow
 from mila_py.compute.cuda.cublas import Cublas
 from mila_py.compute.cuda.launcher import CudaKernel, TemplateArgument, elementwise_grid, is_aligned
 from mila_py.compute.cuda.source import load_source
@@ -35,12 +36,14 @@ class CudaExecutionContext(ExecutionContext):
     fraction bits.
     """
 
-    def __init__(self, index: int = 0, stream: Any = None, *, tf32: bool = False) -> None:
+    def __init__(
+        self, index: int = 0, stream: Any = None, *, seed: int = 0, tf32: bool = False
+    ) -> None:
         if not is_integer(index):
             raise TypeError(f"CudaExecutionContext: index must be an int, got {index!r}")
         if not isinstance(tf32, bool):
             raise TypeError(f"CudaExecutionContext: tf32 must be True or False, got {tf32!r}")
-        super().__init__(Device(DeviceType.CUDA, int(index)))
+        super().__init__(Device(DeviceType.CUDA, int(index)), seed)
         self._tf32 = tf32
         self._cublas: Cublas | None = None
         try:
@@ -135,19 +138,21 @@ class CudaExecutionContext(ExecutionContext):
             with cupy.cuda.Device(self.device.index):
                 owner = getattr(exporter, "context", None)
                 producer = owner.stream if owner else cupy.cuda.get_current_stream()
-                if producer.ptr != self._stream.ptr:
-                    self._stream.wait_event(producer.record())
-            return exporter.data if owner else exporter
+                array = exporter.data if owner else exporter
+                if producer.ptr == self._stream.ptr:
+                    return array
+                self._stream.wait_event(producer.record())
+                return borrow(array, producer, self._stream)
         with self._current():
             return cupy.from_dlpack(exporter)
 
     def _adopt(self, array: Any, dtype: TensorDataType) -> Tensor:
         return CudaTensor(self, array, dtype)
 
-    def _assign(self, target: Tensor, value: Any) -> None:
-        super()._assign(target, value)
-        if not isinstance(value, Tensor) and dlpack.device_kind(value) == dlpack.CUDA:
-            self._wait()  # The owner may free or rewrite its array on a stream of its own.
+    def _release(self, source: Any) -> None:
+        ours = isinstance(source, Tensor) and self._accepts(source)
+        if not ours and dlpack.device_kind(source) == dlpack.CUDA:
+            self._wait()  # The owner may have a stream of its own.
 
     def _from_gpu(self, exporter: Any) -> Tensor | NDArray[Any]:
         try:

@@ -59,12 +59,12 @@ class CudaRowOperation(CudaOperation, RowOperation):
         """A `threads_per_row` of 0 goes by the shape.
 
         `blocks_per_multiprocessor` bounds the grid of a kernel that keeps partial sums, counted
-        in blocks of 256 threads.
+        in blocks of 256 threads. Two are what fits at a backward's 128 registers a thread.
         """
         return {
             "block_size": (256, 128, MOST_THREADS),
             "threads_per_row": (0, 32, 128, MOST_THREADS),
-            "blocks_per_multiprocessor": (4, 2, 8),
+            "blocks_per_multiprocessor": (2, 4, 8),
             "vector_bytes": (PACK_BYTES, 0),
         }
 
@@ -133,6 +133,9 @@ class CudaRowOperation(CudaOperation, RowOperation):
 
 class CudaLossOperation(CudaRowOperation, LossOperation):
     """Launches row kernels whose arguments begin with those of `LossSum` and its `finish`."""
+
+    def schedule_space(self) -> Mapping[str, Sequence[int]]:
+        return {**super().schedule_space(), "blocks_per_multiprocessor": (4, 2, 8)}
 
     def _build(self, build: BuildContext) -> None:
         self._loss_partials = self._new_partials("loss", 2)

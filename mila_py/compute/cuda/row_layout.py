@@ -41,7 +41,7 @@ def lay_out(
     """`pack` is the elements in one load; a `threads_per_row` of 0 is chosen here."""
     needed = -(-rows.width // HELD_PER_THREAD)
     if rows.inner != 1:
-        return _lay_out_strided(rows, needed, threads_per_row)
+        return _lay_out_strided(rows, needed, block_size, threads_per_row)
     threads = threads_per_row
     if not threads:
         loads = -(-rows.width // pack)
@@ -58,7 +58,7 @@ def lay_out(
     return RowLaunch(layout, (threads, together), -(-rows.total // together))
 
 
-def _lay_out_strided(rows: Rows, needed: int, threads_per_row: int) -> RowLaunch:
+def _lay_out_strided(rows: Rows, needed: int, block_size: int, threads_per_row: int) -> RowLaunch:
     """Neighbouring threads take neighbouring rows, which is what coalesces their loads."""
     threads = min(threads_per_row or _power_of_two(needed), MOST_THREADS)
     widest = min(_WARP, _power_of_two(rows.total))
@@ -66,6 +66,8 @@ def _lay_out_strided(rows: Rows, needed: int, threads_per_row: int) -> RowLaunch
     if together < min(_SECTOR_ROWS, widest):
         # Holding such a row would waste most of every sector: a second pass costs less.
         together, threads = widest, MOST_THREADS // widest
+    if not threads_per_row:  # A multiprocessor takes only so many blocks, however small.
+        threads = max(threads, min(block_size // together, _power_of_two(rows.width)))
     threads = max(threads, _WARP // together)
     layout = Layout.STRIDED_HELD if threads >= needed else Layout.STRIDED_STREAMED
     return RowLaunch(layout, (together, threads), -(-rows.total // together))

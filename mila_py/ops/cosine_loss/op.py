@@ -39,7 +39,7 @@ class CosineLossOp(LossOperation[CosineLossConfig]):
     def set_row_weights(self, weights: Tensor | None) -> None:
         """Weight each row's loss, and divide the mean by the sum of the weights.
 
-        `weights` is FP32, shaped like the input less its axis, or flat with at least a value a row.
+        `weights` is FP32, shaped like the input less its axis, or flat with a value for each row.
         Every forward reads it afresh. A row of weight 0 is dropped, even if it holds NaN.
         """
         self._bind_extra("row_weights", weights, TensorDataType.FP32)
@@ -57,10 +57,12 @@ class CosineLossOp(LossOperation[CosineLossConfig]):
             return
         # Weights made for the built size also serve a smaller batch.
         rows = self.rows(input_shape).total
-        if weights.size < rows or (weights.ndim > 1 and weights.shape[1:] != shape[1:]):
+        sizes = sorted({rows, self.rows(self.build_context.shape).total})
+        longer = weights.size >= rows and weights.shape[1:] == shape[1:]
+        if not (longer or (weights.ndim == 1 and weights.size in sizes)):
             raise ValueError(
-                f"{where}: row_weights must have shape {shape}, or be flat with at least {rows} "
-                f"values, got {weights.shape}"
+                f"{where}: row_weights must have shape {shape}, or be flat with "
+                f"{' or '.join(map(str, sizes))} values, got {weights.shape}"
             )
 
     def _as_rows(self, inputs: Sequence[Array]) -> tuple[Array, Array, Array]:

@@ -15,7 +15,7 @@ __global__ void linear_spread_bias(i64 rows, i64 width, const T* __restrict__ bi
     Pack<T, N> pack;
     pack.read(bias + column);
     for (i64 row = blockIdx.y * DOWN + threadIdx.y; row < rows; row += gridDim.y * DOWN)
-        pack.write(y + row * width + column);
+        pack.write(y + (row * (width / N) + column / N) * N);
 }
 
 // Row blockIdx.y of `partials` receives the column sums of that block's share of the rows.
@@ -29,11 +29,11 @@ __global__ void linear_column_sums(i64 rows, i64 width, const T* __restrict__ dy
     Vec<N> total = 0.f;
     if (column < width)
         for (i64 row = blockIdx.y * DOWN + threadIdx.y; row < rows; row += gridDim.y * DOWN)
-            total += load<N>(dy + row * width + column);
+            total += load<N>(dy + (row * (width / N) + column / N) * N);
     UNROLL for (int i = 0; i < N; ++i) parts[threadIdx.y][i][threadIdx.x] = total[i];
     __syncthreads();
     if (threadIdx.y != 0 || column >= width) return;
     _Pragma("unroll 1") for (int part = 1; part < DOWN; ++part)
         UNROLL for (int i = 0; i < N; ++i) total[i] += parts[part][i][threadIdx.x];
-    store(partials + blockIdx.y * width + column, total);
+    store(partials + (blockIdx.y * (width / N) + column / N) * N, total);
 }

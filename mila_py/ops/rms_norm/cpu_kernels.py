@@ -2,7 +2,7 @@
 
 from mila_py.compute.cpu.jit import cpu_kernel
 from mila_py.compute.cpu.lanes import splat, sqrt
-from mila_py.compute.cpu.rows import my_partials, my_rows, row_at
+from mila_py.compute.cpu.rows import carry_partials, my_partials, my_rows, row_at
 from mila_py.compute.cpu.spans import Span
 
 
@@ -48,6 +48,8 @@ def backward(
                 row.add_to_column(dweight, i, product)
             if dbias:
                 row.add_to_column(dbias, i, grad)
+        carry_partials(dweight, n)
+        carry_partials(dbias, n)
         if dx:
             along = row.sum(along) / width
             for i in row.steps():
