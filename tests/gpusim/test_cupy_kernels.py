@@ -30,7 +30,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_same_answer_as_numpy(cp, case):
+def test_same_answer_as_numpy(cp, name):
     expected = CASES[name](np, X, N)
     actual = CASES[name](cp, cp.asarray(X), cp.asarray(N)).get()
     assert actual.dtype == expected.dtype
