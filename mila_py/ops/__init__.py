@@ -1,35 +1,80 @@
 """The operations. `XOp(ctx, config)` gives the `CpuXOp` or `CudaXOp` that fits the context."""
 
 from mila_py.ops.activation import ActivationConfig, ActivationOp, CpuActivationOp, CudaActivationOp
+from mila_py.ops.attention import AttentionConfig, AttentionOp, CpuAttentionOp, CudaAttentionOp
 from mila_py.ops.cosine_loss import (
     CosineLossConfig,
     CosineLossOp,
     CpuCosineLossOp,
     CudaCosineLossOp,
 )
+from mila_py.ops.cross_entropy import (
+    CpuCrossEntropyOp,
+    CrossEntropyConfig,
+    CrossEntropyOp,
+    CudaCrossEntropyOp,
+)
+from mila_py.ops.layer_norm import CpuLayerNormOp, CudaLayerNormOp, LayerNormConfig, LayerNormOp
 from mila_py.ops.linear import CpuLinearOp, CudaLinearOp, LinearConfig, LinearOp
+from mila_py.ops.position_embedding import (
+    CpuPositionEmbeddingOp,
+    CudaPositionEmbeddingOp,
+    PositionEmbeddingConfig,
+    PositionEmbeddingOp,
+)
 from mila_py.ops.residual import CpuResidualOp, CudaResidualOp, ResidualConfig, ResidualOp
 from mila_py.ops.rms_norm import CpuRmsNormOp, CudaRmsNormOp, RmsNormConfig, RmsNormOp
+from mila_py.ops.softmax import CpuSoftmaxOp, CudaSoftmaxOp, SoftmaxConfig, SoftmaxOp
+from mila_py.ops.token_embedding import (
+    CpuTokenEmbeddingOp,
+    CudaTokenEmbeddingOp,
+    TokenEmbeddingConfig,
+    TokenEmbeddingOp,
+)
 
 __all__ = [
     "ActivationConfig",
     "ActivationOp",
+    "AttentionConfig",
+    "AttentionOp",
     "CosineLossConfig",
     "CosineLossOp",
     "CpuActivationOp",
+    "CpuAttentionOp",
     "CpuCosineLossOp",
+    "CpuCrossEntropyOp",
+    "CpuLayerNormOp",
     "CpuLinearOp",
+    "CpuPositionEmbeddingOp",
     "CpuResidualOp",
     "CpuRmsNormOp",
+    "CpuSoftmaxOp",
+    "CpuTokenEmbeddingOp",
+    "CrossEntropyConfig",
+    "CrossEntropyOp",
     "CudaActivationOp",
+    "CudaAttentionOp",
     "CudaCosineLossOp",
+    "CudaCrossEntropyOp",
+    "CudaLayerNormOp",
     "CudaLinearOp",
+    "CudaPositionEmbeddingOp",
     "CudaResidualOp",
     "CudaRmsNormOp",
+    "CudaSoftmaxOp",
+    "CudaTokenEmbeddingOp",
+    "LayerNormConfig",
+    "LayerNormOp",
     "LinearConfig",
     "LinearOp",
+    "PositionEmbeddingConfig",
+    "PositionEmbeddingOp",
     "ResidualConfig",
     "ResidualOp",
     "RmsNormConfig",
     "RmsNormOp",
+    "SoftmaxConfig",
+    "SoftmaxOp",
+    "TokenEmbeddingConfig",
+    "TokenEmbeddingOp",
 ]

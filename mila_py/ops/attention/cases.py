@@ -1,0 +1,30 @@
+from collections.abc import Callable
+
+from mila_py.compute import BuildContext, RuntimeMode
+from mila_py.ops.attention.op import AttentionConfig, AttentionOp
+from mila_py.ops.cases import Case
+
+
+def _bind(**values: list[int]) -> Callable[[AttentionOp], None]:
+    def prepare(op: AttentionOp) -> None:
+        for name, numbers in values.items():
+            getattr(op, f"set_{name}")(op.context.tensor(numbers))
+
+    return prepare
+
+
+def _cached(rows: int, tokens: int, width: int) -> BuildContext:
+    return BuildContext((rows, tokens, width), RuntimeMode.INFERENCE, cache_length=90)
+
+
+_GROUPED = AttentionConfig(4, 16, num_kv_heads=2)
+_ODD = AttentionConfig(3, 5, num_kv_heads=1, causal=False, window=6, scale=0.3)
+_WINDOW = AttentionConfig(1, 72, window=100)
+
+CASES = [
+    Case("grouped", AttentionOp, _GROUPED, (2, 11, 128)),
+    Case("long", AttentionOp, _WINDOW, (1, 150, 216)),
+    Case("odd", AttentionOp, _ODD, (3, 25, 25), offset=1, prepare=_bind(lengths=[25, 0, 9])),
+    Case("prefill", AttentionOp, _ODD, _cached(2, 7, 25), prepare=_bind(positions=[0, 83])),
+    Case("decode", AttentionOp, _GROUPED, _cached(2, 1, 128), prepare=_bind(positions=[70, 0])),
+]

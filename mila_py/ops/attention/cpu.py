@@ -1,0 +1,83 @@
+"""Attention on the CPU. The unit of work is one key and value head of one row."""
+
+from mila_py.compute import BuildContext, CpuOperation, State
+from mila_py.ops.attention.op import AttentionOp
+from mila_py.tensor import Tensor
+
+_FMAS_PER_ELEMENT = 16  # Multiply-adds done in the time that one element is streamed.
+_MOST_TASKS = 4  # For each chunk, when units are split: each part keeps gradients of its own.
+
+
+class CpuAttentionOp(AttentionOp, CpuOperation):
+    def _build(self, build: BuildContext) -> None:
+        from mila_py.ops.attention import cpu_decoding, cpu_panels
+
+        (rows, tokens, _), (heads, kv_heads, head_dim) = build.shape, self._heads
+        self._build_cache(build, head_dim)
+        # None would arrive as floats, and so compile each kernel again.
+        self._unbound = self.context.empty(0, "int32")
+        keys, chunks = self._capacity or tokens, self._chunks_for(rows, tokens)
+        if self._capacity:
+            size = cpu_decoding.scratch_size(heads // kv_heads, head_dim)
+            self._decoding = self._scratch("decoding", (self._chunks_for(rows, 1), size))
+        if tokens > 1 or not self._capacity:
+            size = cpu_panels.scratch_size(keys, head_dim, self._trains)
+            self._panels = self._scratch("panels", (chunks, size))
+        if self._trains:
+            parts = _parts(rows * kv_heads, chunks, _MOST_TASKS * chunks)
+            slots = chunks if parts == 1 else max(chunks, rows * kv_heads * parts)
+            size = 2 * keys * cpu_panels.padded(head_dim)
+            self._key_grads = self._scratch("key_grads", (slots, size))
+
+    def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
+        from mila_py.ops.attention import cpu_decoding, cpu_kernels
+
+        (rows, tokens, _), kernel = input.shape, self.context.kernel
+        chunks, sizes = self._chunks_for(rows, tokens), self._sizes(input)
+        bound = [self._extras.get(name, self._unbound) for name in ("lengths", "positions")]
+        if self._cache:
+            kernel(cpu_decoding.append).launch(
+                self.context.chunks(input.size), *sizes, *bound, input, self._cache, self._overflow
+            )
+        arguments = *sizes, *bound, self._scale, input, self._cache or input, output
+        if self._cache and tokens == 1:
+            kernel(cpu_decoding.decode).launch(chunks, *arguments, self._decoding[:chunks])
+            return
+        parts = _parts(rows * self._heads[1], chunks, _MOST_TASKS * chunks)
+        kernel(cpu_kernels.forward).launch(
+            chunks, *arguments, state.get("statistics"), parts, self._panels[:chunks]
+        )
+
+    def _backward(
+        self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
+    ) -> None:
+        from mila_py.ops.attention import cpu_kernels
+
+        (rows, tokens, _), kernel = input.shape, self.context.kernel
+        chunks, units = self._chunks_for(rows, tokens), rows * self._heads[1]
+        parts = _parts(units, chunks, self._key_grads.shape[0])
+        common = (
+            *self._sizes(input), self._extras.get("lengths", self._unbound),
+            parts, self._key_grads, self._key_grads.shape[1], input_grad,
+        )  # fmt: skip
+        kernel(cpu_kernels.backward).launch(
+            chunks, *common, self._scale, input, output_grad, state["statistics"],
+            self._panels[:chunks],
+        )  # fmt: skip
+        if parts > 1:
+            kernel(cpu_kernels.add_parts).launch(chunks, *common)
+
+    def _sizes(self, input: Tensor) -> tuple[int, ...]:
+        """The fields of a `Call`."""
+        return *input.shape[:2], *self._heads, *self._reach, self._capacity
+
+    def _chunks_for(self, rows: int, tokens: int) -> int:
+        heads, _, head_dim = self._heads
+        keys = min(self._capacity or tokens, sum(self._reach) + 1)
+        return self._chunks(rows * heads * head_dim * keys * (1 + tokens // _FMAS_PER_ELEMENT))
+
+
+def _parts(units: int, chunks: int, most_tasks: int) -> int:
+    """Into how many parts each unit's queries are dealt, so that the chunks finish together."""
+    choices = range(1, max(1, most_tasks // max(1, units)) + 1)
+    return min(choices, key=lambda parts: -(-units * parts // chunks) / parts)

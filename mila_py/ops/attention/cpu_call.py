@@ -1,0 +1,56 @@
+"""Where the heads of a call lie, and which keys its queries see."""
+
+from typing import NamedTuple
+
+from mila_py.compute.cpu.jit import inline, inline_methods
+from mila_py.compute.cpu.spans import Span, address_of, span_at
+
+
+class Call(NamedTuple):
+    rows: int
+    tokens: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    back: int  # How many tokens before its own a query sees,
+    ahead: int  # and how many after.
+    capacity: int  # Of the cache; 0 if there is none.
+
+    def packed(self, row: int, token: int, head: int) -> int:
+        """An offset in the input. Key heads follow the query heads, and value heads those."""
+        heads = self.heads + 2 * self.kv_heads
+        return ((row * self.tokens + token) * heads + head) * self.head_dim
+
+    def merged(self, row: int, token: int, head: int) -> int:
+        """An offset in the output."""
+        return ((row * self.tokens + token) * self.heads + head) * self.head_dim
+
+    def cached(self, row: int, position: int, head: int) -> int:
+        """An offset in the cache. Value heads follow the key heads."""
+        return ((row * 2 * self.kv_heads + head) * self.capacity + position) * self.head_dim
+
+    def length(self, lengths: Span, row: int) -> int:
+        return max(0, min(self.tokens, lengths[row])) if lengths else self.tokens
+
+
+inline_methods(Call)
+
+
+@inline
+def place(call: Call, lengths: Span, positions: Span, row: int) -> tuple[int, int]:
+    """The position of a row's first token, and its length: 0 if the cache cannot hold it."""
+    length = call.length(lengths, row)
+    start = positions[row] if positions and call.capacity else 0
+    fits = call.capacity == 0 or 0 <= start <= call.capacity - length
+    return (start, length) if fits and length else (0, 0)
+
+
+@inline
+def piece(span: Span, start: int, size: int) -> Span:
+    return span_at(span, address_of(span, start), size)
+
+
+@inline
+def own(scratch: Span, chunk: int, chunks: int) -> Span:
+    size = len(scratch) // chunks
+    return piece(scratch, chunk * size, size)

@@ -1,0 +1,227 @@
+"""Attention's forward and backward: they move heads between the tensors and `cpu_panels`.
+
+The queries that share a key head are numbered by token and then by head, and dealt into panels.
+Only valid tokens are read, so padding cannot reach a result.
+"""
+
+from typing import NamedTuple
+
+from mila_py.compute.cpu.jit import cpu_kernel, inline
+from mila_py.compute.cpu.lanes import LANES, splat
+from mila_py.compute.cpu.spans import Span, load, prefetch, store
+from mila_py.ops.attention.cpu_call import Call, own, piece, place
+from mila_py.ops.attention.cpu_panels import (
+    PANEL,
+    Sight,
+    Work,
+    attend,
+    clear,
+    differentiate,
+    lay_out,
+    pitch_of,
+    turn,
+)
+
+_TOKENS_AHEAD = 8  # A head's tokens lie pages apart, where the hardware fetches nothing ahead.
+
+
+class Queries(NamedTuple):
+    """A panel's place in a tensor: `count` heads from number `first`, in groups `stride` apart."""
+
+    offset: int
+    stride: int
+    group: int
+    first: int
+    count: int
+
+
+@inline
+def _gather(source: Span, at: Queries, size: int, factor: float, target: Span) -> None:
+    """Copy heads, times `factor`, to padded FP32 rows."""
+    pitch, token, head = pitch_of(size), at.first // at.group, at.first % at.group
+    for i in range(at.count):
+        start = at.offset + token * at.stride + head * size
+        for d in range(0, pitch, LANES):
+            prefetch(source, start + _TOKENS_AHEAD * at.stride + d)
+            store(target, i * pitch + d, LANES, factor * load(source, start + d, size - d))
+        token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)
+
+
+@inline
+def _scatter(source: Span, at: Queries, size: int, target: Span) -> None:
+    """Copy padded rows to heads. An empty `source` stands for zeros."""
+    pitch, token, head = pitch_of(size), at.first // at.group, at.first % at.group
+    for i in range(at.count):
+        start = at.offset + token * at.stride + head * size
+        for d in range(0, size, LANES):
+            prefetch(target, start + _TOKENS_AHEAD * at.stride + d)
+            value = load(source, i * pitch + d, LANES) if source else splat(0)
+            store(target, start + d, size - d, value)
+        token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)
+
+
+@inline
+def _take_panel(
+    source: Span, at: Queries, size: int, factor: float, rows: Span, turned: Span
+) -> None:
+    pitch = pitch_of(size)
+    _gather(source, at, size, factor, rows)
+    clear(piece(rows, at.count * pitch, 0), (PANEL - at.count) * pitch)
+    turn(rows, PANEL, pitch, turned)
+
+
+@inline
+def _give_panel(work: Work, at: Queries, target: Span) -> None:
+    """Write `sums`, each query's times its `total`."""
+    size = work.head_dim
+    for d in range(size):
+        for lane in range(0, PANEL, LANES):
+            value = load(work.sums, d * PANEL + lane, LANES) * load(work.total, lane, LANES)
+            store(work.sums, d * PANEL + lane, LANES, value)
+    turn(work.sums, pitch_of(size), PANEL, work.q)
+    _scatter(work.q, at, size, target)
+
+
+@inline
+def _in_input(call: Call, row: int, kv_head: int, first: int, count: int) -> Queries:
+    group = call.heads // call.kv_heads
+    return Queries(call.packed(row, 0, kv_head * group), call.packed(0, 1, 0), group, first, count)
+
+
+@inline
+def _in_output(call: Call, row: int, kv_head: int, first: int, count: int) -> Queries:
+    group = call.heads // call.kv_heads
+    return Queries(call.merged(row, 0, kv_head * group), call.merged(0, 1, 0), group, first, count)
+
+
+@inline
+def _take_keys(
+    call: Call, source: Span, row: int, kv_head: int, first: int, stop: int, work: Work
+) -> None:
+    """Widen keys and values from `first` on, out of the cache if there is one."""
+    for n, target in enumerate((work.k, work.v)):
+        head = kv_head + n * call.kv_heads
+        offset, stride = call.packed(row, 0, call.heads + head), call.packed(0, 1, 0)
+        if call.capacity:
+            offset, stride = call.cached(row, 0, head), call.head_dim
+        _gather(source, Queries(offset, stride, 1, first, stop - first), call.head_dim, 1, target)
+
+
+@inline
+def _look(call: Call, at: Queries, start: int, keys: int, work: Work) -> Sight:
+    """What a panel sees of `keys` keys, if token 0 is key `start`. Spare lanes repeat the last."""
+    first_token = at.first // at.group
+    last_token, token, head = (
+        (at.first + at.count - 1) // at.group - first_token,
+        0,
+        at.first % at.group,
+    )
+    for i in range(PANEL):
+        work.tokens[i] = min(token, last_token)
+        token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)
+    origin = start + first_token
+    stop = min(keys, origin + last_token + call.ahead + 1)
+    return Sight(max(0, origin - call.back), stop, origin, last_token, call.back, call.ahead)
+
+
+@cpu_kernel
+def forward(
+    chunk: int, chunks: int, rows: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
+    back: int, ahead: int, capacity: int, lengths: Span, positions: Span, scale: float,
+    x: Span, keys: Span, y: Span, statistics: Span, parts: int, scratch: Span,
+) -> None:  # fmt: skip
+    """`keys` is the cache, or else `x` again."""
+    call, group = (
+        Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity),
+        heads // kv_heads,
+    )
+    work = lay_out(own(scratch, chunk, chunks), capacity or tokens, head_dim)
+    for task in range(chunk, rows * kv_heads * parts, chunks):
+        unit, part = divmod(task, parts)
+        row, kv_head = divmod(unit, kv_heads)
+        start, length = place(call, lengths, positions, row)
+        skipped, queries = max(0, start - back), length * group
+        _take_keys(call, keys, row, kv_head, skipped, start + length, work)
+        for first in range(part * PANEL, queries, parts * PANEL):
+            count = min(PANEL, queries - first)
+            at = _in_input(call, row, kv_head, first, count)
+            _take_panel(x, at, head_dim, scale, work.q, work.q_turned)
+            attend(work, _look(call, at, start - skipped, start + length - skipped, work))
+            _give_panel(work, _in_output(call, row, kv_head, first, count), y)
+            for i in range(count if statistics else 0):
+                query = unit * tokens * group + first + i
+                statistics[2 * query], statistics[2 * query + 1] = work.largest[i], work.total[i]
+        if part == 0:
+            padding = _in_output(call, row, kv_head, queries, tokens * group - queries)
+            _scatter(piece(scratch, 0, 0), padding, head_dim, y)
+
+
+@inline
+def _give_keys(call: Call, unit: int, length: int, grads: Span, dx: Span) -> None:
+    """Write a unit's dk and dv, which lie in that order in `grads`, and 0 for padded queries."""
+    row, kv_head = divmod(unit, call.kv_heads)
+    size, group = call.tokens * pitch_of(call.head_dim), call.heads // call.kv_heads
+    for n in range(2):
+        offset = call.packed(row, 0, call.heads + n * call.kv_heads + kv_head)
+        at = Queries(offset, call.packed(0, 1, 0), 1, 0, call.tokens)
+        _scatter(piece(grads, n * size, size), at, call.head_dim, dx)
+    padding = _in_input(call, row, kv_head, length * group, (call.tokens - length) * group)
+    _scatter(piece(grads, 0, 0), padding, call.head_dim, dx)
+
+
+@cpu_kernel
+def backward(
+    chunk: int, chunks: int, rows: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
+    back: int, ahead: int, capacity: int, lengths: Span,
+    parts: int, key_grads: Span, slot_size: int, dx: Span,
+    scale: float, x: Span, dy: Span, statistics: Span, scratch: Span,
+) -> None:  # fmt: skip
+    """With several `parts`, each leaves its dk and dv in a slot of `key_grads` for `add_parts`."""
+    call, group = (
+        Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity),
+        heads // kv_heads,
+    )
+    work, size = lay_out(own(scratch, chunk, chunks), tokens, head_dim), tokens * pitch_of(head_dim)
+    for task in range(chunk, rows * kv_heads * parts, chunks):
+        unit, part = divmod(task, parts)
+        row, kv_head = divmod(unit, kv_heads)
+        length = call.length(lengths, row)
+        grads = piece(key_grads, (chunk if parts == 1 else task) * slot_size, 2 * size)
+        clear(grads, 2 * size)
+        _take_keys(call, x, row, kv_head, 0, length, work)
+        for first in range(part * PANEL, length * group, parts * PANEL):
+            count = min(PANEL, length * group - first)
+            at, merged = (
+                _in_input(call, row, kv_head, first, count),
+                _in_output(call, row, kv_head, first, count),
+            )
+            _take_panel(x, at, head_dim, scale, work.q, work.q_turned)
+            _take_panel(dy, merged, head_dim, 1, work.dy, work.dy_turned)
+            for i in range(PANEL):
+                query = unit * tokens * group + first + min(i, count - 1)
+                work.largest[i], work.total[i] = statistics[2 * query], statistics[2 * query + 1]
+            sight = _look(call, at, 0, length, work)
+            differentiate(work, sight, count, grads, piece(grads, size, size))
+            for i in range(PANEL):
+                work.total[i] = scale
+            _give_panel(work, at, dx)
+        if parts == 1:
+            _give_keys(call, unit, length, grads, dx)
+
+
+@cpu_kernel
+def add_parts(
+    chunk: int, chunks: int, rows: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
+    back: int, ahead: int, capacity: int, lengths: Span,
+    parts: int, key_grads: Span, slot_size: int, dx: Span,
+) -> None:  # fmt: skip
+    """Sum each unit's slots, in order."""
+    call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity)
+    for unit in range(chunk, rows * kv_heads, chunks):
+        grads = piece(key_grads, unit * parts * slot_size, parts * slot_size)
+        for at in range(0, 2 * tokens * pitch_of(head_dim), LANES):
+            total = splat(0)
+            for part in range(parts):
+                total += load(grads, part * slot_size + at, LANES)
+            store(grads, at, LANES, total)
+        _give_keys(call, unit, call.length(lengths, unit // kv_heads), grads, dx)

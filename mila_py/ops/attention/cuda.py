@@ -1,0 +1,257 @@
+"""Attention on CUDA.
+
+Heads are first gathered into dense, aligned matrices, one for each key head of each row (a unit),
+with zeros for padding. Then each tile of queries takes only the keys that it can see through
+batched cuBLAS products, with a softmax between them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mila_py.compute import BuildContext, CudaOperation, State
+from mila_py.compute.cuda.cublas import LARGEST_SIZE, Matrix
+from mila_py.compute.cuda.launcher import PACK_BYTES
+from mila_py.ops.attention.op import AttentionOp
+from mila_py.tensor import Tensor, TensorDataType
+
+KERNELS = Path(__file__).with_name("kernels.cu")
+MOVING, DECODING = KERNELS.with_name("moving.cu"), KERNELS.with_name("decoding.cu")
+_WARP, _WARPS, _HEADS_AT_ONCE = 32, 4, 4  # As in the kernels.
+_ALIGNMENT = 8  # Elements. Tensor cores want every side and start to be a multiple.
+_MOST_SCORES = 1 << 25  # Beyond this many, a tile takes its units in several turns.
+_MOST_UNITS = 65535  # A grid's second dimension.
+_LEAST_SPLIT, _MOST_SPLITS = 32, 128  # Keys for a block of a decoding step, and blocks for a head.
+
+
+def _ceil(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def _aligned(count: int) -> int:
+    return _ceil(count, _ALIGNMENT) * _ALIGNMENT
+
+
+class _Tile(NamedTuple):
+    """Ranges of units, of their queries and of their keys, and how many of each a unit has."""
+
+    units: range
+    queries: range
+    keys: range
+    all_queries: int
+    all_keys: int
+    width: int
+
+    def of_queries(self, tensor: Tensor) -> Matrix:
+        return self._rows(tensor, self.queries, self.all_queries)
+
+    def of_keys(self, tensor: Tensor) -> Matrix:
+        return self._rows(tensor, self.keys, self.all_keys)
+
+    def of_scores(self, tensor: Tensor) -> Matrix:
+        rows, columns = len(self.queries), len(self.keys)
+        return Matrix(tensor, rows, columns, stride=rows * columns)
+
+    def _rows(self, tensor: Tensor, part: range, whole: int) -> Matrix:
+        offset = (self.units.start * whole + part.start) * self.width
+        return Matrix(tensor, len(part), self.width, offset, stride=whole * self.width)
+
+
+class CudaAttentionOp(AttentionOp, CudaOperation):
+    def schedule_space(self) -> Mapping[str, Sequence[int]]:
+        """The tokens in a tile of queries, and how far a decoding step's keys are split."""
+        return {"query_tile": (128, 16, 64, 256), "blocks_per_multiprocessor": (4, 2, 8)}
+
+    def _build(self, build: BuildContext) -> None:
+        (rows, tokens, _), (heads, kv_heads, head_dim) = build.shape, self._heads
+        self._width = _aligned(head_dim)
+        count = rows * heads * max(tokens, self._capacity)
+        if count > LARGEST_SIZE:
+            raise ValueError(
+                f"{self.name}.build: rows × tokens × heads must be at most {LARGEST_SIZE}, "
+                f"got {count}"
+            )
+        self._build_cache(build, self._width)
+        if self._capacity:
+            most = max((n * self._splits(n) for n in range(1, rows + 1)), default=0)
+            self._partials = self._scratch("partials", (most * heads, self._width + 2))
+        if tokens > 1 or not self._capacity:
+            self._build_tiles(rows * kv_heads, tokens)
+
+    def _build_tiles(self, units: int, tokens: int) -> None:
+        self._cublas, dtype, fp32 = self.context.cublas, self.data_type, TensorDataType.FP32
+        group, shift = self._heads[0] // self._heads[1], self._most_shift(bool(self._capacity))
+        tile, slots = min(tokens, self._schedule["query_tile"]), self._slots(tokens, shift)
+        seen = min(slots, _aligned(tile + sum(self._reach) + shift) + _ALIGNMENT)
+        self._turn = max(1, min(units, _MOST_UNITS, _MOST_SCORES // max(1, tile * group * seen)))
+        queries, keys = (units * n * self._width for n in (tokens * group, slots))
+        scores = self._turn * tile * group * seen
+        sizes = {"q": (queries, dtype), "k": (keys, dtype), "v": (keys, dtype)}
+        sizes |= {"sums": (queries, fp32), "scores": (scores, fp32)}
+        if self._trains:
+            sizes |= {"dy": (queries, dtype), "dk": (keys, fp32), "dv": (keys, fp32)}
+            sizes |= {"dp": (scores, fp32)}
+        else:
+            sizes |= {"statistics": (2 * units * tokens * group, fp32)}
+        work = {name: self._scratch(name, *size) for name, size in sizes.items()}
+        for name, source in (("p", "scores"), ("ds", "dp"))[: 1 + self._trains]:
+            work[name] = work[source] if dtype is fp32 else self._scratch(name, scores, dtype)
+        self._work = work
+
+    def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
+        if self._cache:
+            self._move(
+                "attention_append", input, input, 2 * self._heads[1], self._cache, self._overflow
+            )
+            if input.shape[1] == 1:
+                self._decode(input, output)
+                return
+        work, statistics = self._work, state.get("statistics") or self._work["statistics"]
+        self._gather_input(input)
+        for tile in self._tiles(input):
+            gemm, p = self._cublas.gemm, tile.of_scores(work["p"])
+            self._score(tile)
+            self._launch_tile(
+                "attention_softmax", input, tile, work["scores"], work["p"], statistics
+            )
+            gemm(p, tile.of_keys(work["v"]), tile.of_queries(work["sums"]), batches=len(tile.units))
+        self._scatter(input, work["sums"], output, 0, self._heads[0], input.shape[1], statistics)
+
+    def _backward(
+        self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
+    ) -> None:
+        if input_grad is None:
+            return
+        (rows, tokens, _), (heads, kv_heads, _), work = input.shape, self._heads, self._work
+        slots = self._slots(tokens, 0)
+        self._gather_input(input)
+        self._gather(input, output_grad, 0, heads, tokens, work["dy"])
+        for name in ("dk", "dv"):
+            work[name][: rows * kv_heads * slots * self._width].fill(0)
+        for tile in self._tiles(input):
+            q, dy, dq = (tile.of_queries(work[name]) for name in ("q", "dy", "sums"))
+            k, v, dk, dv = (tile.of_keys(work[name]) for name in ("k", "v", "dk", "dv"))
+            p, dp, ds = (tile.of_scores(work[name]) for name in ("p", "dp", "ds"))
+            gemm, batches = self._cublas.gemm, len(tile.units)
+            self._score(tile)
+            gemm(dy, v.T, dp, batches=batches)
+            tensors = [work[name] for name in ("scores", "dp", "p", "ds")]
+            self._launch_tile(
+                "attention_softmax_backward", input, tile, *tensors, state["statistics"]
+            )
+            gemm(p.T, dy, dv, beta=1.0, batches=batches)
+            gemm(ds, k, dq, alpha=self._scale, batches=batches)
+            gemm(ds.T, q, dk, alpha=self._scale, beta=1.0, batches=batches)
+        self._scatter(input, work["sums"], input_grad, 0, heads, tokens)
+        self._scatter(input, work["dk"], input_grad, heads, kv_heads, slots)
+        self._scatter(input, work["dv"], input_grad, heads + kv_heads, kv_heads, slots)
+
+    # Tiles
+
+    @property
+    def _has_past(self) -> bool:
+        return bool(self._cache) and "positions" in self._extras
+
+    def _most_shift(self, has_past: bool) -> int:
+        """The most cached keys that precede a call's own. Only the device knows how many do."""
+        return min(self._reach[0], self._capacity - 1) if has_past else 0
+
+    def _slots(self, tokens: int, shift: int) -> int:
+        """The keys that are gathered for each unit."""
+        return _aligned(min(tokens + shift, self._capacity or tokens))
+
+    def _tiles(self, input: Tensor) -> Iterator[_Tile]:
+        (rows, tokens, _), (heads, kv_heads, _) = input.shape, self._heads
+        (back, ahead), shift = self._reach, self._most_shift(self._has_past)
+        group, step, slots = (
+            heads // kv_heads,
+            self._schedule["query_tile"],
+            self._slots(tokens, shift),
+        )
+        for unit in range(0, rows * kv_heads, self._turn):
+            units = range(unit, min(unit + self._turn, rows * kv_heads))
+            for start in range(0, min(tokens, slots), step):
+                stop = min(start + step, tokens)
+                first = max(0, start - back) // _ALIGNMENT * _ALIGNMENT
+                keys = range(first, min(slots, _aligned(stop + shift + ahead)))
+                queries = range(start * group, stop * group)
+                yield _Tile(units, queries, keys, tokens * group, slots, self._width)
+
+    def _score(self, tile: _Tile) -> None:
+        q, k = tile.of_queries(self._work["q"]), tile.of_keys(self._work["k"])
+        scores = tile.of_scores(self._work["scores"])
+        self._cublas.gemm(q, k.T, scores, alpha=self._scale, batches=len(tile.units))
+
+    def _launch_tile(self, name: str, input: Tensor, tile: _Tile, *tensors: Tensor) -> None:
+        """A warp for each query."""
+        units, queries, keys = tile[:3]
+        self.context.kernel(KERNELS, name, self.data_type).launch(
+            (_ceil(len(queries), _WARPS), len(units)), (_WARP, _WARPS), *self._call(input),
+            units.start, queries.start, len(queries), keys.start, len(keys), *tensors,
+        )  # fmt: skip
+
+    # Moving heads
+
+    def _call(self, input: Tensor) -> tuple[Any, ...]:
+        """The fields of a `Call`."""
+        positions = self._extras.get("positions") if self._cache else None
+        sizes = input.shape[1], *self._heads, self._width, *self._reach, self._capacity
+        return *sizes, self._extras.get("lengths"), positions
+
+    def _move(
+        self, name: str, input: Tensor, packed: Tensor, heads: int, *arguments: Any, slots: int = 0
+    ) -> None:
+        """A block for each token, or slot, of each row. `packed` is the caller's tensor."""
+        pack = PACK_BYTES // self.data_type.itemsize
+        aligned = self.config.head_dim % pack == 0 and self._can_pack(packed)
+        threads = min(256, _ceil(heads * self._width // (pack if aligned else 1), _WARP) * _WARP)
+        self.context.kernel(MOVING, name, self.data_type, aligned).launch(
+            input.shape[0] * (slots or input.shape[1]), threads, *self._call(input),
+            packed, heads, *arguments,
+        )  # fmt: skip
+
+    def _gather(
+        self, input: Tensor, source: Tensor, first: int, heads: int, slots: int, target: Tensor
+    ) -> None:
+        features = 0 if source is self._cache else source.shape[2]
+        arguments = first, features, slots, target
+        self._move("attention_gather", input, source, heads, *arguments, slots=slots)
+
+    def _gather_input(self, input: Tensor) -> None:
+        (heads, kv_heads, _), tokens = self._heads, input.shape[1]
+        slots = self._slots(tokens, self._most_shift(self._has_past))
+        source, first = (self._cache, 0) if self._cache else (input, heads)
+        self._gather(input, input, 0, heads, tokens, self._work["q"])
+        self._gather(input, source, first, kv_heads, slots, self._work["k"])
+        self._gather(input, source, first + kv_heads, kv_heads, slots, self._work["v"])
+
+    def _scatter(
+        self, input: Tensor, source: Tensor, target: Tensor, first: int, heads: int, slots: int,
+        statistics: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        arguments = first, target.shape[2], slots, source, statistics
+        self._move("attention_scatter", input, target, heads, *arguments)
+
+    # Decoding
+
+    def _teams(self) -> int:
+        """Blocks that one split of one row takes: each has a few query heads of one key head."""
+        heads, kv_heads, _ = self._heads
+        return kv_heads * _ceil(heads // kv_heads, _HEADS_AT_ONCE)
+
+    def _splits(self, rows: int) -> int:
+        blocks = self._schedule["blocks_per_multiprocessor"] * self.context.multiprocessors
+        keys = min(self._capacity, self._reach[0] + 1)
+        return min(_ceil(blocks, rows * self._teams()), _ceil(keys, _LEAST_SPLIT), _MOST_SPLITS)
+
+    def _decode(self, input: Tensor, output: Tensor) -> None:
+        rows, call, kernel = input.shape[0], self._call(input), self.context.kernel
+        splits = self._splits(rows)
+        kernel(DECODING, "attention_decode", self.data_type).launch(
+            (rows * self._teams(), splits), _WARP * _WARPS, *call,
+            self._scale, input, self._cache, self._partials,
+        )  # fmt: skip
+        kernel(DECODING, "attention_merge", self.data_type).launch(
+            rows * self._heads[0], _ceil(self._width, _WARP) * _WARP, *call,
+            splits, self._partials, output,
+        )  # fmt: skip

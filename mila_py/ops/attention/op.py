@@ -1,0 +1,167 @@
+"""Scaled dot-product attention: the contract."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from mila_py.compute import BuildContext, Extent, SequenceOperation, TensorSpec
+from mila_py.compute.config_checks import check_bool, check_float, check_int
+from mila_py.compute.specs import Array
+from mila_py.ops.attention import reference
+from mila_py.tensor import Shape, Tensor
+
+LARGEST_HEAD = 256
+_MOST_TOKENS = 2**29  # So that a position plus a window and a call's tokens fits an INT32.
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """`num_kv_heads` defaults to `num_heads`, and `scale` to 1/√head_dim.
+
+    With a `window`, a query sees only keys less than that many tokens away: if `causal`, the last
+    `window` keys, its own included.
+    """
+
+    num_heads: int
+    head_dim: int
+    _: KW_ONLY
+    num_kv_heads: int | None = None
+    causal: bool = True
+    window: int | None = None
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        check_int(self, "num_heads", least=1)
+        check_int(self, "head_dim", least=1)
+        if self.head_dim > LARGEST_HEAD:
+            raise ValueError(
+                f"AttentionConfig: head_dim must be at most {LARGEST_HEAD}, got {self.head_dim}"
+            )
+        if self.num_kv_heads is not None:
+            check_int(self, "num_kv_heads", least=1)
+            if self.num_heads % self.num_kv_heads:
+                raise ValueError(
+                    f"AttentionConfig: num_kv_heads must divide the {self.num_heads} num_heads, "
+                    f"got {self.num_kv_heads}"
+                )
+        check_bool(self, "causal")
+        if self.window is not None:
+            check_int(self, "window", least=1)
+        if self.scale is not None:
+            check_float(self, "scale")
+
+
+class AttentionOp(SequenceOperation[AttentionConfig]):
+    """softmax(scale · Q Kᵀ) V for each head, from [B, T, Q‖K‖V] to [B, T, num_heads · head_dim].
+
+    Neighbouring query heads share a key and value head. Padding is never read: its outputs and
+    gradients are 0. Forward caches two floats for each query and head.
+
+    Built with a `cache_length`, forward stores row b's valid keys and values from `positions[b]`
+    on, and the queries also see what earlier calls stored before that. The op keeps no position
+    of its own. A row that does not fit stores nothing, gives zeros and raises IndexError. Without
+    a cache, positions change nothing.
+    """
+
+    rounds_intermediates = True
+    _cache: Tensor | None = None  # [B, key heads then value heads, cache_length, width]
+
+    @property
+    def state_memory_size(self) -> int:
+        """The bytes that `build` took: cached statistics, scratch and the KV cache."""
+        return super().state_memory_size + (self._cache.nbytes if self._cache else 0)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.config.num_heads * self.config.head_dim)
+
+    def extent(self, input_shape: Shape) -> Extent:
+        heads, kv_heads, head_dim = self._heads
+        width = (heads + 2 * kv_heads) * head_dim
+        if len(input_shape) != 3 or input_shape[2] != width:
+            raise ValueError(
+                f"must be [batch, tokens, {width}], for {heads} query, {kv_heads} key and "
+                f"{kv_heads} value heads of {head_dim}"
+            )
+        return super().extent(input_shape)
+
+    def state_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
+        # The largest score and the reciprocal of the sum of weights. Folded into one logarithm,
+        # the sum would be lost beside a large score.
+        return [TensorSpec("statistics", (math.prod(input_shape[:2]) * self.config.num_heads, 2))]
+
+    def reference(self, inputs: Sequence[Array], parameters: Mapping[str, Array]) -> Array:
+        (x,) = inputs
+        y = np.zeros(self.output_shape(x.shape))
+        for (query, _, _), operands in self._each_head(x):
+            y[query] = reference.forward(*operands)
+        return y
+
+    def reference_gradients(
+        self, inputs: Sequence[Array], parameters: Mapping[str, Array], output_grad: Array
+    ) -> Mapping[str, Array]:
+        (x,) = inputs
+        dx = np.zeros(x.shape)
+        for places, (q, k, v, seen, scale) in self._each_head(x):
+            grads = reference.backward(q, k, v, seen, scale, output_grad[places[0]])
+            for place, grad in zip(places, grads, strict=True):
+                dx[place] += grad[-len(q) :]
+        return {"input": dx}
+
+    def _each_head(self, x: Array) -> Iterator[tuple[list[Any], tuple[Any, ...]]]:
+        """Where each head's Q, K and V lie in `x`, and the arguments of its reference."""
+        heads, kv_heads, size = self._heads
+        bound = {name: tensor.numpy() for name, tensor in self._extras.items()}
+        cache = self._cache.numpy() if self._cache and "positions" in bound else None
+        for b, row in enumerate(x):
+            length = min(len(row), bound["lengths"][b]) if "lengths" in bound else len(row)
+            for head in range(heads if length > 0 else 0):
+                shared = head // (heads // kv_heads)
+                starts = [size * n for n in (head, heads + shared, heads + kv_heads + shared)]
+                places = [np.s_[b, :length, start : start + size] for start in starts]
+                q, k, v = (x[place] for place in places)
+                if cache is not None:
+                    past = cache[b, shared::kv_heads, : bound["positions"][b], :size]
+                    k, v = (np.vstack([past[n].astype(float), new]) for n, new in enumerate((k, v)))
+                seen = reference.visible(len(q), len(k), self.config.causal, self.config.window)
+                yield places, (q, k, v, seen, self._scale)
+
+    @property
+    def _heads(self) -> tuple[int, int, int]:
+        """Query heads, key and value heads, and the size of each."""
+        config = self.config
+        return config.num_heads, config.num_kv_heads or config.num_heads, config.head_dim
+
+    @property
+    def _scale(self) -> float:
+        config = self.config
+        return 1 / math.sqrt(config.head_dim) if config.scale is None else config.scale
+
+    @property
+    def _reach(self) -> tuple[int, int]:
+        """How many tokens back and ahead of its own a query sees."""
+        back = min(self.config.window or _MOST_TOKENS, _MOST_TOKENS) - 1
+        return back, 0 if self.config.causal else back
+
+    @property
+    def _capacity(self) -> int:
+        """The tokens that a row of the cache holds; 0 if there is none."""
+        return self.build_context.cache_length or 0
+
+    def _build_cache(self, build: BuildContext, width: int) -> None:
+        """For `_build`. `width` is the room that the device gives to one head of one token."""
+        for name, count in (("tokens", build.shape[1]), ("cache_length", self._capacity)):
+            if count > _MOST_TOKENS:
+                raise ValueError(
+                    f"{self.name}.build: {name} must be at most {_MOST_TOKENS}, got {count}"
+                )
+        self._cache = None
+        if self._capacity:
+            shape = build.shape[0], 2 * self._heads[1], self._capacity, width
+            self._cache = self.context.zeros(shape, self.data_type)
+            self._overflow = self.context.range_flag(
+                f"{self.name}.forward: each row's position must be at least 0, and with its length "
+                f"at most the cache_length of {self._capacity}"
+            )
