@@ -30,6 +30,10 @@ class CpuOperation(Operation):
     def _chunks(self, elements: int) -> int:
         return self._schedule.get("chunks") or self.context.chunks(elements)
 
+    def _chunk_scratch(self, name: str, chunks: int, width: int) -> Tensor:
+        """Scratch with a row of at least `width` floats for each chunk."""
+        return self._scratch(name, (chunks, -(-width // _LINE) * _LINE))
+
 
 class CpuRowOperation(CpuOperation, RowOperation):
     """Launches kernels `(chunk, chunks, strided, *constants, rows, width, inner, *arguments)`."""
@@ -52,8 +56,7 @@ class CpuRowOperation(CpuOperation, RowOperation):
 
     def _new_partials(self, name: str, width: int) -> Tensor:
         """Scratch in which each chunk sums `width` values of its own."""
-        chunks = self._row_chunks(self.build_context.shape)
-        return self._scratch(name, (chunks, -(-width // _LINE) * _LINE))
+        return self._chunk_scratch(name, self._row_chunks(self.build_context.shape), width)
 
     def _new_gradient_partials(self) -> None:
         """For `_build`: partial sums for every parameter, each with a value for each column."""

@@ -43,9 +43,15 @@ class CudaOperation(Operation):
         size: int,
         *arguments: Any,
         template: Sequence[TemplateArgument] = (),
+        widths: Sequence[int] = (),
     ) -> None:
-        """Launch `name<T, *template, bool ALIGNED>(i64 size, *arguments)`."""
-        aligned = self._can_pack(*arguments)
+        """Launch `name<T, *template, bool ALIGNED>(i64 size, *arguments)`.
+
+        For `ALIGNED`, each of `widths` must be whole packs. Integers are never loaded in packs.
+        """
+        packed = [t for t in arguments if isinstance(t, Tensor) and t.dtype.is_floating]
+        pack = PACK_BYTES // self.data_type.itemsize
+        aligned = self._can_pack(*packed) and not any(width % pack for width in widths)
         choices = self._schedule["block_size"], self._schedule["blocks_per_multiprocessor"]
         grid = elementwise_grid(self.context, size, self.data_type, aligned, *choices)
         kernel = self.context.kernel(source, name, self.data_type, *template, aligned)
