@@ -38,7 +38,7 @@ __all__ = [
     "create_context",
 ]
 
-_SUBPACKAGES = ("nn", "ops", "optim", "testing")
+_SUBPACKAGES = ("nn", "ops", "optim", "testing", "tuning")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -17,6 +17,7 @@ from mila_py.compute.recording import Graph
 from mila_py.compute.sequences import SequenceOperation
 from mila_py.compute.specs import (
     Array,
+    Cost,
     Extent,
     ParameterSpec,
     TensorSpec,
@@ -30,6 +31,7 @@ __all__ = [
     "Array",
     "BinaryOperation",
     "BuildContext",
+    "Cost",
     "CpuExecutionContext",
     "CpuLossOperation",
     "CpuOperation",

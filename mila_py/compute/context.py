@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mila_py.compute.recording import Graph, Program, Recording, active_recording
+from mila_py.compute.records import PathLike, RecordFile
 from mila_py.tensor import Device, Shape, Tensor, TensorDataType, dlpack
 from mila_py.tensor.data_type import DataTypeLike, as_data_type, convert, natural_type
 from mila_py.tensor.shape import ShapeLike, as_shape, is_integer
@@ -21,7 +22,7 @@ _serials = itertools.count()
 class ExecutionContext(ABC):
     """One device: it makes tensors, and runs launches in the order they were made."""
 
-    def __init__(self, device: Device, seed: int) -> None:
+    def __init__(self, device: Device, seed: int, tuning_records: PathLike | None = None) -> None:
         if not is_integer(seed):
             raise TypeError(f"{type(self).__name__}: seed must be an int, got {seed!r}")
         if not 0 <= seed < 2**32:
@@ -30,6 +31,8 @@ class ExecutionContext(ABC):
         self._seeds = itertools.count(int(seed) << 32)
         self._serial = next(_serials)
         self._range_flags: dict[str, Tensor] = {}
+        where = f"{type(self).__name__}: tuning_records"
+        self._records = None if tuning_records is None else RecordFile(tuning_records, where)
 
     @property
     def device(self) -> Device:

@@ -15,7 +15,7 @@ from typing_extensions import TypeVar
 
 from mila_py.compute.build_context import Schedule
 from mila_py.compute.context import ExecutionContext
-from mila_py.compute.specs import Array, Extent, ParameterSpec, TensorSpec
+from mila_py.compute.specs import Array, Cost, Extent, ParameterSpec, TensorSpec
 from mila_py.tensor import DeviceType, Shape, TensorDataType
 from mila_py.tensor.data_type import DataTypeLike, as_data_type
 
@@ -173,6 +173,10 @@ class Declaration(ABC, Generic[Config]):
             first * rng.uniform(-1, 1.5, by_row) + rng.normal(size=input_shape) if n else first
             for n in range(len(self.input_specs(input_shape)))
         ]
+
+    def cost(self, input_shape: Shape) -> Cost:
+        """What the tuner and the benchmark hold a call's time against."""
+        return Cost()
 
     def schedule_space(self) -> Mapping[str, Sequence[int]]:
         """Each choice that the device's kernels offer, and its values, the default first."""

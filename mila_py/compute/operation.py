@@ -19,6 +19,7 @@ from mila_py.compute.mila_names import MilaNames
 from mila_py.compute.specs import Extent, ParameterSpec, TensorSpec
 from mila_py.compute.state import State
 from mila_py.compute.tensor_checks import check_tensor
+from mila_py.compute.tracing import recorded_schedule, trace_op
 from mila_py.tensor import Shape, Tensor, TensorDataType
 from mila_py.tensor.data_type import DataTypeLike, as_data_type
 from mila_py.tensor.shape import ShapeLike, as_shape
@@ -61,7 +62,8 @@ class Operation(MilaNames, Declaration[Config]):
         specs = self.parameter_specs(shape.shape)
         self._check_parameters(where, specs, self._parameters)
         self._check_gradients(where, specs, self._gradients)
-        schedule = self._complete_schedule(shape.schedule or {})
+        chosen = recorded_schedule(self, shape) if shape.schedule is None else shape.schedule
+        schedule = self._complete_schedule(chosen)
         before = dict(vars(self))
         try:
             self._built, self._schedule = shape, schedule
@@ -88,6 +90,10 @@ class Operation(MilaNames, Declaration[Config]):
     def schedule(self) -> Schedule:
         """The value taken for each choice in `schedule_space`."""
         return dict(self._schedule)
+
+    def source(self) -> str:
+        """The kernels that forward and backward launch at the built shape, as they are compiled."""
+        return trace_op(self, self.build_context, self._schedule).source()
 
     @property
     def state_memory_size(self) -> int:

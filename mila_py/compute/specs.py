@@ -38,6 +38,17 @@ class Extent(NamedTuple):
     counts: Mapping[str, int]
 
 
+class Cost(NamedTuple):
+    """The least work of a call, beyond reading or writing each of its tensors once.
+
+    The counts are of floating-point operations in matrix products; a multiply-add is two.
+    """
+
+    forward_flops: int = 0
+    backward_flops: int = 0
+    parameter_share: float = 1.0  # Of the parameters' elements, if a call picks only some.
+
+
 def constant(value: float) -> Initializer:
     return lambda rng, shape: np.full(shape, float(value))
 

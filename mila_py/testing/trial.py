@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,9 @@ from mila_py.testing.differences import differentiate, probe_positions
 from mila_py.testing.tolerance import assert_close
 
 _GUARD = 64  # Elements after a tensor that nothing may write to or rely on.
+
+#: The output, and for each name flat positions and the gradient there.
+Expected: TypeAlias = tuple[Array, Mapping[str, tuple[Any, Array]]]
 
 
 class Trial:
@@ -46,6 +50,17 @@ class Trial:
         self._guards: dict[str, tuple[Tensor, Tensor]] = {}
         self._values: dict[Tensor, NDArray[Any]] = {}
         self._make_tensors(op, build.shape)
+        self._bind()
+
+    def with_schedule(self, schedule: Schedule) -> Self:
+        """A trial of another schedule on the very same tensors."""
+        other = copy.copy(self)
+        other.op = self.op._twin()
+        other.op.build(_with_schedule(self.op.build_context, schedule))
+        other._bind()
+        return other
+
+    def _bind(self) -> None:
         self.op.set_parameters(**self.parameters)
         self.op.set_gradients(**self.gradients)
         inputs = list(self.inputs.values())
@@ -102,13 +117,17 @@ class Trial:
         values = self._values[tensor]
         return values.astype(np.float64) if tensor.dtype.is_floating else values
 
-    def verify(self, *, capture: bool = False) -> None:
-        """Run forward and backward, and raise AssertionError unless all of it is right."""
-        op = self.op
+    def expected(self) -> Expected:
+        """The reference's results, which serve every schedule."""
         inputs = {name: self.host(tensor) for name, tensor in self.inputs.items()}
         parameters = {name: self.host(tensor) for name, tensor in self.parameters.items()}
-        expected = op.reference(list(inputs.values()), parameters)
-        gradients = self._expected_gradients(inputs, parameters) if op._trains else {}
+        output = self.op.reference(list(inputs.values()), parameters)
+        return output, self._expected_gradients(inputs, parameters) if self.op._trains else {}
+
+    def verify(self, *, capture: bool = False, known: Expected | None = None) -> None:
+        """Run forward and backward, and raise AssertionError unless all of it is right."""
+        op = self.op
+        expected, gradients = known or self.expected()
         # Parameter gradients start at values of their own size, to show that they accumulate.
         before = {
             name: self._rng.normal(0, 0.5 * _largest(gradients[name][1]) or 1, grad.shape).astype(

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mila_py.compute.context import ExecutionContext
 from mila_py.compute.recording import Program, active_recording
+from mila_py.compute.records import PathLike
 from mila_py.tensor import CpuTensor, Device, DeviceType, Shape, Tensor, TensorDataType, dlpack
 from mila_py.tensor.shape import is_integer
 
@@ -33,14 +34,19 @@ def available_cores() -> int:
 
 
 class CpuExecutionContext(ExecutionContext):
-    """Runs ops on up to `threads` threads; by default one for each core that the process has."""
+    """Runs ops on up to `threads` threads; by default one for each core that the process has.
 
-    def __init__(self, threads: int | None = None, *, seed: int = 0) -> None:
+    With `tuning_records`, an op's `build` takes the schedule that the tuner chose in that file.
+    """
+
+    def __init__(
+        self, threads: int | None = None, *, seed: int = 0, tuning_records: PathLike | None = None
+    ) -> None:
         if threads is not None and not is_integer(threads):
             raise TypeError(f"CpuExecutionContext: threads must be an int or None, got {threads!r}")
         if threads is not None and threads < 1:
             raise ValueError(f"CpuExecutionContext: threads must be at least 1, got {threads}")
-        super().__init__(Device(DeviceType.CPU), seed)
+        super().__init__(Device(DeviceType.CPU), seed, tuning_records)
         self._threads = available_cores() if threads is None else int(threads)
 
     @property

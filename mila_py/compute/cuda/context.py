@@ -17,6 +17,7 @@ from mila_py.compute.cuda.cublas import Cublas
 from mila_py.compute.cuda.launcher import CudaKernel, TemplateArgument, elementwise_grid, is_aligned
 from mila_py.compute.cuda.source import load_source
 from mila_py.compute.recording import Program
+from mila_py.compute.records import PathLike
 from mila_py.tensor import CudaTensor, Device, DeviceType, Shape, Tensor, TensorDataType, dlpack
 from mila_py.tensor.shape import is_integer
 
@@ -33,17 +34,24 @@ class CudaExecutionContext(ExecutionContext):
     context makes a blocking stream, which stays in order with work on the default stream.
 
     `tf32` lets FP32 matrix products run on tensor cores, which keep 10 of an operand's 23
-    fraction bits.
+    fraction bits. With `tuning_records`, an op's `build` takes the schedule that the tuner chose
+    in that file.
     """
 
     def __init__(
-        self, index: int = 0, stream: Any = None, *, seed: int = 0, tf32: bool = False
+        self,
+        index: int = 0,
+        stream: Any = None,
+        *,
+        seed: int = 0,
+        tf32: bool = False,
+        tuning_records: PathLike | None = None,
     ) -> None:
         if not is_integer(index):
             raise TypeError(f"CudaExecutionContext: index must be an int, got {index!r}")
         if not isinstance(tf32, bool):
             raise TypeError(f"CudaExecutionContext: tf32 must be True or False, got {tf32!r}")
-        super().__init__(Device(DeviceType.CUDA, int(index)), seed)
+        super().__init__(Device(DeviceType.CUDA, int(index)), seed, tuning_records)
         self._tf32 = tf32
         self._cublas: Cublas | None = None
         try:

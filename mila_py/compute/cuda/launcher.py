@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -71,6 +71,22 @@ def _raw_kernel(source: Source, expression: str, device: int) -> Any:
     return kernel
 
 
+class KernelLaunch(NamedTuple):
+    """A launch with its arguments cast. Calling it queues it on a stream."""
+
+    kernel: Any
+    blocks: tuple[int, ...]
+    threads: tuple[int, ...]
+    values: tuple[Any, ...]
+    shared_bytes: int
+    source: Source
+    expression: str
+
+    def __call__(self, stream: Any) -> None:
+        kernel, blocks, threads, values, shared_bytes, _, _ = self
+        kernel(blocks, threads, values, shared_mem=shared_bytes, stream=stream)
+
+
 class CudaKernel:
     """One instance of a kernel template, compiled on its first launch."""
 
@@ -109,7 +125,9 @@ class CudaKernel:
                 allowed = kernel.max_dynamic_shared_size_bytes
                 kernel.max_dynamic_shared_size_bytes = max(allowed, shared_bytes)
         context._submit(
-            lambda stream: kernel(blocks, threads, values, shared_mem=shared_bytes, stream=stream),
+            KernelLaunch(
+                kernel, blocks, threads, values, shared_bytes, self._source, self.expression
+            ),
             [argument for argument in arguments if isinstance(argument, Tensor)],
         )
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from mila_py.compute import Extent, ParameterSpec, UnaryOperation
+from mila_py.compute import Cost, Extent, ParameterSpec, UnaryOperation
 from mila_py.compute.config_checks import check_bool, check_int
 from mila_py.compute.specs import Array, uniform
 from mila_py.ops.linear import reference
@@ -55,6 +55,10 @@ class LinearOp(UnaryOperation[LinearConfig]):
         x, dy = (array.reshape(-1, array.shape[-1]) for array in (*inputs, output_grad))
         dx, dweight, dbias = reference.backward(x, parameters["weight"], dy)
         return {"input": dx, "weight": dweight, "bias": dbias}
+
+    def cost(self, input_shape: Shape) -> Cost:
+        product = 2 * math.prod(self._sizes(input_shape))
+        return Cost(product, 2 * product)
 
     def _sizes(self, input_shape: Shape) -> tuple[int, int, int]:
         """Rows, input features and output features."""
