@@ -36,9 +36,3 @@ struct Call {
 // In a kernel whose parameters begin with the fields.
 #define THIS_CALL \
     Call { tokens, heads, kv_heads, head_dim, width, back, ahead, capacity, lengths, positions }
-
-struct Larger {
-    template <class V> INLINE V operator()(V a, V b) const {
-        return map([](float x, float y) { return fmaxf(x, y); }, a, b);
-    }
-};

@@ -9,7 +9,7 @@ import numpy as np
 
 from mila_py.compute import BuildContext, Extent, SequenceOperation, TensorSpec
 from mila_py.compute.config_checks import check_bool, check_float, check_int
-from mila_py.compute.specs import Array
+from mila_py.compute.specs import Array, Cost
 from mila_py.ops.attention import reference
 from mila_py.tensor import Shape, Tensor
 
@@ -69,11 +69,6 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
     rounds_intermediates = True
     _cache: Tensor | None = None  # [B, key heads then value heads, cache_length, width]
 
-    @property
-    def state_memory_size(self) -> int:
-        """The bytes that `build` took: cached statistics, scratch and the KV cache."""
-        return super().state_memory_size + (self._cache.nbytes if self._cache else 0)
-
     def output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.config.num_heads * self.config.head_dim)
 
@@ -92,6 +87,14 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
         # the sum would be lost beside a large score.
         return [TensorSpec("statistics", (math.prod(input_shape[:2]) * self.config.num_heads, 2))]
 
+    def cost(self, input_shape: Shape) -> Cost:
+        """Two products forward and four backward, over the pairs that a call's own tokens form."""
+        rows, tokens, _ = input_shape
+        back, ahead = (min(reach, tokens - 1) for reach in self._reach)
+        pairs = tokens + sum(reach * tokens - reach * (reach + 1) // 2 for reach in (back, ahead))
+        product = 2 * rows * pairs * self.config.num_heads * self.config.head_dim
+        return Cost(2 * product, 4 * product)
+
     def reference(self, inputs: Sequence[Array], parameters: Mapping[str, Array]) -> Array:
         (x,) = inputs
         y = np.zeros(self.output_shape(x.shape))
@@ -109,6 +112,9 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
             for place, grad in zip(places, grads, strict=True):
                 dx[place] += grad[-len(q) :]
         return {"input": dx}
+
+    def _own_tensors(self) -> list[Tensor]:
+        return super()._own_tensors() + ([self._cache] if self._cache else [])
 
     def _each_head(self, x: Array) -> Iterator[tuple[list[Any], tuple[Any, ...]]]:
         """Where each head's Q, K and V lie in `x`, and the arguments of its reference."""
