@@ -88,6 +88,20 @@ class Row(NamedTuple):
         """The mask of the lanes that hold data at step `i`."""
         return first_lanes(self.rows if self.strided else self.width - i)
 
+    def pad(self, value: Lanes, i: int, padding: Lanes | float) -> Lanes:
+        """`value`, with `padding` in the lanes that hold no data at step `i`."""
+        count = self.rows if self.strided else self.width - i
+        return value if count >= LANES else where(first_lanes(count), value, padding)
+
+    def part(self, start: int, stop: int) -> Row:
+        """Some of the row's columns, as a row whose steps count from 0."""
+        first = self.start + start * self.stride
+        return Row(self.strided, self.number, self.rows, first, self.stride, stop - start)
+
+    def compact(self, start: int) -> Row:
+        """The row as it lies in scratch memory: `rows × width` elements from `start` on."""
+        return Row(self.strided, self.number, self.rows, start, self.rows, self.width)
+
     def prefetch_next(self, span: Span, i: int) -> None:
         """Fetch step `i` of the next row, so that memory stays busy during a pass from cache."""
         if not self.strided:

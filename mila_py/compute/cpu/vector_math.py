@@ -7,7 +7,7 @@ The polynomials are minimax fits for the relative error of the result.
 import math
 
 from mila_py.compute.cpu.jit import inline
-from mila_py.compute.cpu.lanes import Lanes, at_most, from_bits, to_bits, to_floats, where
+from mila_py.compute.cpu.lanes import Lanes, at_least, at_most, from_bits, to_bits, to_floats, where
 
 _LOG2_E = 1 / math.log(2)
 # ln 2 in two parts. The first has 9 bits, so its product with any exponent is exact.
@@ -19,20 +19,32 @@ _ONE_BITS, _ROOT_HALF_BITS, _SIGN_BIT = 0x3F800000, 0x3F3504F3, 0x80000000
 
 
 @inline
+def _exp_of_remainder(x: Lanes, n: Lanes) -> Lanes:
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    p = 0.49999994 + r * (0.16666521 + r * (0.041668266 + r * (0.008368676 + r * 0.0013820742)))
+    return 1.0 + r * (1.0 + r * p)
+
+
+@inline
 def exp(x: Lanes) -> Lanes:
     """e^x = 2^n · e^r, with |r| ≤ ln 2 / 2."""
     # An underflow costs x86 a hundred cycles or more, so lanes that give 0 stay out of the sums.
     vanishes = x < -104.0
     x = where(vanishes, 0.0, at_most(x, 89.0))
     rounded = x * _LOG2_E + _ROUNDER
-    n = rounded - _ROUNDER
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
-    p = 0.49999994 + r * (0.16666521 + r * (0.041668266 + r * (0.008368676 + r * 0.0013820742)))
-    p = 1.0 + r * (1.0 + r * p)
+    p = _exp_of_remainder(x, rounded - _ROUNDER)
     # 2^n as two factors, since it may not be a float itself. The last product does the rounding.
     exponents = to_bits(rounded)
     half = exponents >> 1
     return where(vanishes, 0.0, p * from_bits(half << 23) * from_bits((exponents - half) << 23))
+
+
+@inline
+def exp_of_negative(x: Lanes) -> Lanes:
+    """e^x for x ≤ 0, as in a softmax, in two thirds of the work. Below 2^−126.5 it gives 0."""
+    x = at_least(x, -88.0)  # Here n is −127, and the bits of 2^n are those of 0.
+    rounded = x * _LOG2_E + (_ROUNDER - 127)
+    return _exp_of_remainder(x, rounded - (_ROUNDER - 127)) * from_bits(to_bits(rounded) << 23)
 
 
 @inline

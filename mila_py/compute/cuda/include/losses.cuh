@@ -22,12 +22,19 @@ struct LossSum {
     }
 };
 
+// The derivative of the caller's objective by the sum of the rows' weighted losses.
+INLINE float sum_gradient(int reduction, const float* output_grad, float factor,
+                          const float* total_weight) {
+    if (output_grad) factor *= *output_grad;
+    if (reduction != MEAN) return factor;
+    const float total = *total_weight;
+    return total == 0.f ? 0.f : factor / total;
+}
+
 // The derivative of the caller's objective by a row's weighted loss.
 template <class R>
 INLINE float loss_gradient(const R& row, int reduction, const float* output_grad, float factor,
                            const float* total_weight) {
-    if (output_grad) factor *= reduction == NONE ? row.load_statistic(output_grad) : *output_grad;
-    if (reduction != MEAN) return factor;
-    const float total = *total_weight;
-    return total == 0.f ? 0.f : factor / total;
+    if (reduction != NONE) return sum_gradient(reduction, output_grad, factor, total_weight);
+    return output_grad ? factor * row.load_statistic(output_grad) : factor;
 }

@@ -11,6 +11,13 @@ struct Add {
     template <class V> INLINE V operator()(V a, V b) const { return a + b; }
 };
 
+// Passes over a NaN.
+struct Larger {
+    template <int N> INLINE Vec<N> operator()(Vec<N> a, Vec<N> b) const {
+        return map([](float p, float q) { return fmaxf(p, q); }, a, b);
+    }
+};
+
 INLINE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 // Combines the lanes whose numbers differ only in the bits from `low` up to, but not including,

@@ -101,6 +101,17 @@ template <class T, int LAYOUT> struct Row {
         return input;
     }
 
+    // Writes a + scale * b to the row of `sum`, and gives that row as `read` would.
+    INLINE Input<T> write_sum(T* sum, const T* a, const T* b, float scale) const {
+        const auto as = read(a), bs = read(b);
+        Input<T> input{sum, *this};
+        each([&](At at) {
+            input.held[at.slot] = Pack<T, N>(as[at] + bs[at] * scale);
+            input.held[at.slot].write(sum + offset(at));
+        });
+        return input;
+    }
+
     template <class S> INLINE void store(S* tensor, At at, Values value) const {
         ::store(tensor + offset(at), value);
     }
@@ -155,6 +166,7 @@ template <class T, int LAYOUT> struct Row {
     }
     template <int M> INLINE Vec<M> sum(Vec<M> value) const { return reduce(value, Add()); }
     INLINE float sum(float value) const { return sum(Vec<1>(value))[0]; }
+    INLINE float max(float value) const { return reduce(Vec<1>(value), Larger())[0]; }
 };
 
 // A block's sum over its rows for each column, such as its share of a weight's gradient. It ends
