@@ -14,6 +14,8 @@ from mila_py.ops.cross_entropy import (
     CrossEntropyOp,
     CudaCrossEntropyOp,
 )
+from mila_py.ops.dropout import CpuDropoutOp, CudaDropoutOp, DropoutConfig, DropoutOp
+from mila_py.ops.glu import CpuGluOp, CudaGluOp, GluConfig, GluOp
 from mila_py.ops.layer_norm import CpuLayerNormOp, CudaLayerNormOp, LayerNormConfig, LayerNormOp
 from mila_py.ops.linear import CpuLinearOp, CudaLinearOp, LinearConfig, LinearOp
 from mila_py.ops.position_embedding import (
@@ -24,6 +26,14 @@ from mila_py.ops.position_embedding import (
 )
 from mila_py.ops.residual import CpuResidualOp, CudaResidualOp, ResidualConfig, ResidualOp
 from mila_py.ops.rms_norm import CpuRmsNormOp, CudaRmsNormOp, RmsNormConfig, RmsNormOp
+from mila_py.ops.rope import (
+    CpuRopeOp,
+    CudaRopeOp,
+    LinearRopeScaling,
+    Llama3RopeScaling,
+    RopeConfig,
+    RopeOp,
+)
 from mila_py.ops.softmax import CpuSoftmaxOp, CudaSoftmaxOp, SoftmaxConfig, SoftmaxOp
 from mila_py.ops.token_embedding import (
     CpuTokenEmbeddingOp,
@@ -43,11 +53,14 @@ __all__ = [
     "CpuAttentionOp",
     "CpuCosineLossOp",
     "CpuCrossEntropyOp",
+    "CpuDropoutOp",
+    "CpuGluOp",
     "CpuLayerNormOp",
     "CpuLinearOp",
     "CpuPositionEmbeddingOp",
     "CpuResidualOp",
     "CpuRmsNormOp",
+    "CpuRopeOp",
     "CpuSoftmaxOp",
     "CpuTokenEmbeddingOp",
     "CrossEntropyConfig",
@@ -56,23 +69,34 @@ __all__ = [
     "CudaAttentionOp",
     "CudaCosineLossOp",
     "CudaCrossEntropyOp",
+    "CudaDropoutOp",
+    "CudaGluOp",
     "CudaLayerNormOp",
     "CudaLinearOp",
     "CudaPositionEmbeddingOp",
     "CudaResidualOp",
     "CudaRmsNormOp",
+    "CudaRopeOp",
     "CudaSoftmaxOp",
     "CudaTokenEmbeddingOp",
+    "DropoutConfig",
+    "DropoutOp",
+    "GluConfig",
+    "GluOp",
     "LayerNormConfig",
     "LayerNormOp",
     "LinearConfig",
     "LinearOp",
+    "LinearRopeScaling",
+    "Llama3RopeScaling",
     "PositionEmbeddingConfig",
     "PositionEmbeddingOp",
     "ResidualConfig",
     "ResidualOp",
     "RmsNormConfig",
     "RmsNormOp",
+    "RopeConfig",
+    "RopeOp",
     "SoftmaxConfig",
     "SoftmaxOp",
     "TokenEmbeddingConfig",

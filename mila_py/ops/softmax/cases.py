@@ -1,0 +1,7 @@
+from mila_py.ops.cases import Case, row_shapes
+from mila_py.ops.softmax.op import SoftmaxConfig, SoftmaxOp
+
+CASES = [
+    Case(name, SoftmaxOp, SoftmaxConfig(axis=1), shape, offset=at)
+    for name, shape, at in row_shapes()
+]
