@@ -1,0 +1,12 @@
+from mila_py.ops.cases import Case
+from mila_py.ops.token_embedding.op import TokenEmbeddingConfig, TokenEmbeddingOp
+
+_OP, _NARROW = TokenEmbeddingOp, ("weight",)
+_ALIGNED, _ODD = TokenEmbeddingConfig(50, 40), TokenEmbeddingConfig(700, 33, embedding_scale=2.5)
+
+CASES = [
+    Case("aligned", _OP, _ALIGNED, (5, 14)),
+    Case("odd-width", _OP, _ODD, (530,)),
+    Case("narrow-gradient", _OP, _ALIGNED, (2, 3, 4), narrow_gradients=_NARROW),
+    Case("odd-address", _OP, _ALIGNED, (2, 9), offset=1, narrow_gradients=_NARROW),
+]

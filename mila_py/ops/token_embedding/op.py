@@ -1,0 +1,120 @@
+"""The token embedding: the contract, and the steps of backward that both devices follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mila_py.compute import BuildContext, Extent, ParameterSpec, TensorSpec, UnaryOperation
+from mila_py.compute.config_checks import check_float, check_int
+from mila_py.compute.specs import Array, normal
+from mila_py.ops.token_embedding import reference
+from mila_py.tensor import Shape, Tensor, TensorDataType
+
+_LARGEST_INT32 = 2**31 - 1
+# Two passes of the sort serve any vocabulary below 262,144.
+_DIGIT_BITS = 9
+DIGITS = 1 << _DIGIT_BITS
+#: The most rows of `output_grad` that one thread sums.
+PIECE = 64
+
+
+@dataclass(frozen=True)
+class TokenEmbeddingConfig:
+    vocab_size: int
+    embedding_dim: int
+    _: KW_ONLY
+    embedding_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_int(self, "vocab_size", least=1)
+        check_int(self, "embedding_dim", least=1)
+        check_float(self, "embedding_scale")
+        if self.vocab_size > _LARGEST_INT32:
+            raise ValueError(
+                f"TokenEmbeddingConfig: vocab_size must fit INT32, got {self.vocab_size}"
+            )
+
+
+class Listing(NamedTuple):
+    """The tokens in some order: each one's id, and its place in the input.
+
+    An id out of range is listed as `vocab_size`.
+    """
+
+    keys: Tensor
+    places: Tensor
+
+
+class TokenEmbeddingOp(UnaryOperation[TokenEmbeddingConfig]):
+    """y = embedding_scale · weight[id], for INT32 ids of any shape. Nothing is cached.
+
+    Backward sorts the tokens by id, so that each row of the gradient has one writer and a fixed
+    order of terms. The sorted list is cut into pieces. Where a run of equal ids carries on into a
+    piece, that part is summed first, so even one id throughout is summed in parallel. Then the
+    first token of each run adds the run's own piece and those carried sums to the gradient.
+    """
+
+    def input_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
+        return [TensorSpec("input", input_shape, TensorDataType.INT32)]
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape, self.config.embedding_dim)
+
+    def extent(self, input_shape: Shape) -> Extent:
+        if math.prod(input_shape) > _LARGEST_INT32:
+            raise ValueError("must have fewer than 2**31 tokens")
+        return Extent((), {"tokens": math.prod(input_shape)})
+
+    def parameter_specs(self, input_shape: Shape | None = None) -> Sequence[ParameterSpec]:
+        shape = self.config.vocab_size, self.config.embedding_dim
+        return [ParameterSpec("weight", shape, normal(0.02))]
+
+    def reference(self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array]) -> Array:
+        return reference.forward(inputs[0], parameters["weight"], self.config.embedding_scale)
+
+    def reference_gradients(
+        self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array], output_grad: Array
+    ) -> Mapping[str, Array]:
+        weight, scale = parameters["weight"], self.config.embedding_scale
+        return {"weight": reference.backward(inputs[0], weight, output_grad, scale)}
+
+    def sample_inputs(self, rng: np.random.Generator, input_shape: Shape) -> Sequence[NDArray[Any]]:
+        """As in text, a few ids are very common: here those at the two ends of the table."""
+        size = self.config.vocab_size
+        rank = np.minimum((size + 1) ** rng.random(input_shape) ** 2, size).astype(np.int32) - 1
+        return [np.where(rng.random(input_shape) < 0.7, rank, size - 1 - rank)]
+
+    def _build(self, build: BuildContext) -> None:
+        size, width = self.config.vocab_size, self.config.embedding_dim
+        self._flag = self.context.range_flag(f"{self.name}: a token id is outside [0, {size})")
+        if self._trains:
+            tokens = math.prod(build.shape)
+            self._listings = [
+                Listing(
+                    *(self._scratch(f"{name} {n}", tokens, "int32") for name in Listing._fields)
+                )
+                for n in range(2)
+            ]
+            self._carried = self._scratch("carried", (max(tokens - 1, 0) // PIECE, width))
+
+    def _sorted(self, ids: Tensor) -> Listing:
+        """A radix sort from the lowest digit up. It keeps equal ids in their order."""
+        source = Listing(ids, ids)  # The first pass makes the places up.
+        for n, shift in enumerate(range(0, self.config.vocab_size.bit_length(), _DIGIT_BITS)):
+            target = Listing(*(tensor[: ids.size] for tensor in self._listings[n % 2]))
+            self._sort_by_digit(shift, source, target)
+            source = target
+        return source
+
+    def _carried_for(self, ids: Tensor) -> Tensor:
+        """A row for each piece but the first."""
+        return self._carried[: (ids.size - 1) // PIECE]
+
+    def _sort_by_digit(self, shift: int, source: Listing, target: Listing) -> None:
+        raise NotImplementedError(f"{self.name} has no _sort_by_digit")
