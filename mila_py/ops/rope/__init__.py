@@ -1,0 +1,13 @@
+from mila_py.ops.rope.cpu import CpuRopeOp
+from mila_py.ops.rope.cuda import CudaRopeOp
+from mila_py.ops.rope.op import RopeConfig, RopeOp
+from mila_py.ops.rope.scaling import LinearRopeScaling, Llama3RopeScaling
+
+__all__ = [
+    "CpuRopeOp",
+    "CudaRopeOp",
+    "LinearRopeScaling",
+    "Llama3RopeScaling",
+    "RopeConfig",
+    "RopeOp",
+]

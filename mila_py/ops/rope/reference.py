@@ -1,0 +1,28 @@
+"""Rotary position embedding in float64.
+
+Pair i of a head's first `rotary_dim` features, read as a complex number, is turned by the angle
+position · frequency[i], where frequency[i] = base^(−2i / rotary_dim) before any scaling. The pair
+is features (i, i + rotary_dim / 2), or if interleaved (2i, 2i + 1). The gradient is `output_grad`
+turned back.
+"""
+
+import numpy as np
+
+from mila_py.compute.specs import Array
+
+
+def frequencies(base: float, rotary_dim: int) -> Array:
+    """In radians a position."""
+    return base ** -(np.arange(0, rotary_dim, 2, dtype=np.float64) / rotary_dim)
+
+
+def rotate(heads: Array, angles: Array, interleaved: bool) -> Array:
+    """`heads` is [B, T, heads, head_dim] and `angles` is [B, T, pairs]."""
+    pairs = angles.shape[-1]
+    i = np.arange(pairs)
+    first, second = (2 * i, 2 * i + 1) if interleaved else (i, i + pairs)
+    cos, sin = np.cos(angles)[:, :, None], np.sin(angles)[:, :, None]
+    turned = heads.copy()
+    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    turned[..., second] = heads[..., second] * cos + heads[..., first] * sin
+    return turned
