@@ -6,7 +6,8 @@ import contextlib
 import ctypes
 import importlib.util
 import platform
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mila_py.compute import CpuExecutionContext, CudaExecutionContext, ExecutionContext
@@ -40,6 +41,20 @@ def beside(torch: Any, context: ExecutionContext) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
+def compile_alone(torch: Any, formula: Callable[..., Any]) -> Any:
+    """PyTorch keeps what it compiles with the code object, and tries each entry's guards in turn.
+
+    So every use gets a copy of the code, and is neither slowed by others nor meets their limit.
+    """
+    if isinstance(formula, types.FunctionType):
+        code, keywords = formula.__code__.replace(), formula.__kwdefaults__
+        formula = types.FunctionType(
+            code, formula.__globals__, None, formula.__defaults__, formula.__closure__
+        )
+        formula.__kwdefaults__ = keywords
+    return torch.compile(formula, dynamic=False, fullgraph=True)
+
+
 def view(torch: Any, tensor: Tensor) -> Any:
     """The same memory as a PyTorch tensor, so that neither side has better pages or alignment."""
     if tensor.dtype is TensorDataType.BF16:  # Which NumPy cannot export.
@@ -54,9 +69,12 @@ def check(torch: Any, what: str, theirs: Any, ours: Any, data_type: TensorDataTy
     """
     if theirs.shape != ours.shape:
         raise AssertionError(f"{what} has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}")
-    share = {TensorDataType.FP16: 2**-7, TensorDataType.BF16: 2**-4}.get(data_type, 1e-4)
     error = float((theirs.detach().float() - ours.float()).abs_().max())
-    allowed = share * float(ours.abs().max())
+    check_error(what, error, float(ours.abs().max()), data_type)
+
+
+def check_error(what: str, error: float, scale: float, data_type: TensorDataType) -> None:
+    allowed = scale * {TensorDataType.FP16: 2**-7, TensorDataType.BF16: 2**-4}.get(data_type, 1e-4)
     if not error <= allowed:
         raise AssertionError(f"{what} is off by {error:.3g}, where {allowed:.3g} is allowed")
 

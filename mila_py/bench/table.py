@@ -1,33 +1,52 @@
 """Results as lines of text."""
 
-from mila_py.bench.engine import OURS, Result
-from mila_py.bench.workload import COMPILED, EAGER
+from mila_py.bench.result import Result
+from mila_py.bench.workload import COMPILED, CUPY, EAGER, GRAPH, OURS
+from mila_py.tuning.timer import duration
+from mila_py.tuning.verdict import size
 
-_LINE = "{:<44}{:<20}{:>10}{:>8}{:>7}{:>9}{:>9}{:>10}"
-HEADING = _LINE.format("", "", "time", "spread", "GB/s", "of copy", EAGER, COMPILED)
+_LINE = "{:<47} {:<18}{:>11}{:>7}{:>7}{:>8}{:>7} {:<10}{:>8}{:>9}"
+_ON_GPU = "{:>9}{:>11}"
 
 
-def lines(result: Result) -> list[str]:
-    """The figures, then the reason for each contender that has none."""
-    reasons = [f"  no time for {name}: {why}" for name, why in result.rejected.items()]
-    if OURS in result.rejected:
-        return [f"{result.label:<44}WRONG", *reasons]
-    if OURS not in result.timings:
-        return [f"{result.label:<44}{result.passes:<20}right; the device tells no time", *reasons]
-    timing = result.timings[OURS]
-    figures = (
-        _duration(timing.seconds),
-        f"{timing.spread:.0%}",
-        f"{result.bytes_moved / timing.seconds / 1e9:.1f}",
-        _figure("{:.0%}", result.share_of_copy),
-        *(_figure("{:.2f}×", result.ratio(mode)) for mode in (EAGER, COMPILED)),
+def heading(on_gpu: bool = False) -> str:
+    line = _LINE.format(
+        "", "", "time", "spread", "GB/s", "GFLOP/s", "share", "of limit", EAGER, COMPILED
     )
-    return [_LINE.format(result.label, result.passes, *figures), *reasons]
+    return line + (_ON_GPU.format("CuPy", "as graph") if on_gpu else "")
 
 
-def _figure(form: str, value: float | None) -> str:
+HEADING = heading()
+
+
+def lines(result: Result, on_gpu: bool = False) -> list[str]:
+    """The figures, then peak memory, then the reason for each contender that has no time."""
+    notes = [f"  no time for {name}: {why}" for name, why in result.rejected.items()]
+    if OURS in result.rejected:
+        return [f"{result.label:<47} WRONG", *notes]
+    if result.peak_bytes:
+        peaks = ", ".join(f"{name} {size(peak)}" for name, peak in result.peak_bytes.items())
+        notes.insert(0, f"  peak memory: {peaks}")
+    if OURS not in result.timings:
+        return [f"{result.label:<47} {result.passes:<20}right; the device tells no time", *notes]
+    timing = result.timings[OURS]
+    line = _LINE.format(
+        result.label,
+        result.passes,
+        duration(timing.seconds),
+        f"{timing.spread:.0%}",
+        *(figure("{:.1f}", r and r / 1e9) for r in (result.bandwidth, result.flops_per_second)),
+        figure("{:.0%}", result.share_of_limit),
+        result.bound or "",
+        *(figure("{:.2f}×", result.ratio(mode)) for mode in (EAGER, COMPILED)),
+    )
+    if on_gpu:
+        replay = result.seconds(GRAPH)
+        line += _ON_GPU.format(
+            figure("{:.2f}×", result.ratio(CUPY)), duration(replay) if replay else "-"
+        )
+    return [line, *notes]
+
+
+def figure(form: str, value: float | None) -> str:
     return "-" if value is None else form.format(value)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} µs"

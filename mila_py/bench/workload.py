@@ -3,31 +3,46 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from mila_py.bench import pytorch
-from mila_py.compute import ExecutionContext, Operation
+from mila_py.bench import array_code, memory, pytorch
+from mila_py.compute import CudaExecutionContext, ExecutionContext, Operation
 from mila_py.tensor import Shape, Tensor
 from mila_py.tensor.data_type import as_data_type
 from mila_py.testing.trial import Trial
 from mila_py.tuning.limits import sets_to_rotate
 from mila_py.tuning.timer import Call
+from mila_py.tuning.work import work_of
+
+if TYPE_CHECKING:
+    from mila_py.bench.result import Result
 
 FORWARD, BOTH = "forward", "forward + backward"
-EAGER, COMPILED = "eager", "compiled"
+OURS, GRAPH = "ours", "graph"
+EAGER, COMPILED, CUPY = "eager", "compiled", "cupy"
 
 #: Takes the `torch` module, then an op's inputs and parameters by name, and gives its output.
 Formula: TypeAlias = Callable[..., Any]
+#: Takes a contender's call, and gives its peak memory in bytes if the system tells.
+Gauge: TypeAlias = Callable[[Call], int | None]
+
+# The workloads that have been checked on a context, by id, with what has been compiled for each.
+_seen: weakref.WeakKeyDictionary[ExecutionContext, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Peer(NamedTuple):
-    """One way for PyTorch to do the job. `prepare` gives its calls, or raises if it is wrong."""
+    """Another library's way to do the job.
+
+    `prepare` gives its calls, of which it has made the first, or raises if it is wrong.
+    """
 
     mode: str
     form: str
     prepare: Callable[[], Sequence[Call]]
+    peak: Gauge | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,13 @@ class Contest:
     peers: Sequence[Peer]
     bytes_moved: int  # The least possible: each pass reads or writes each of its tensors once.
     footprint: int
+    _: KW_ONLY
+    flops: int = 0  # In matrix products.
+    launches: int = 1
+    only_reads: bool = False
+    dtype: str = "fp32"
+    peak: Gauge | None = None
+    checked: bool = True  # If not, the peers are its only check, and one that differs rejects it.
 
 
 class Workload(Protocol):
@@ -48,8 +70,11 @@ class Workload(Protocol):
     @property
     def label(self) -> str: ...
 
-    def contests(self, context: ExecutionContext, torch: Any) -> Iterator[Contest]:
-        """Raises AssertionError if our result is wrong. With `torch` None, there are no peers."""
+    def contests(self, context: ExecutionContext, torch: Any) -> Iterator[Contest | Result]:
+        """Raises AssertionError if our result is wrong. `torch` is None if it cannot be used.
+
+        A job that runs elsewhere, as several ranks do, times itself and yields its `Result`.
+        """
 
 
 @dataclass(frozen=True)
@@ -67,6 +92,9 @@ class OpWorkload:
     # As a formula, with the output after `torch`; it gives a forward call that does not allocate.
     into: Callable[..., Call] | None = None
     note: str = ""
+    # As a formula, with `cupy` for `torch`. By default CuPy's arrays go to the op's reference.
+    array_code: Formula | None = None
+    peak_memory: bool = False  # Whether to measure it, which takes one more call of each side.
 
     @property
     def label(self) -> str:
@@ -76,35 +104,44 @@ class OpWorkload:
     def contests(self, context: ExecutionContext, torch: Any) -> Iterator[Contest]:
         op = self.op_class(context, self.config, self.dtype)
         trials = [Trial(op, self.shape)]
-        trials[0].verify()
+        first, on_gpu = trials[0], isinstance(context, CudaExecutionContext)
+        if id(self) not in _seen.setdefault(context, {}):  # The values are the same each time.
+            first.verify(capture=on_gpu)
+            _seen[context][id(self)] = self, {}
         for passes in self.passes:
-            touched = self._touched(trials[0], passes)
-            footprint = sum(tensor.nbytes for tensor in set(touched))
-            sets = sets_to_rotate(context, footprint)
+            work = work_of(first, self._backward(first) if passes == BOTH else None)
+            sets = sets_to_rotate(context, work.footprint)
             trials += [Trial(op, self.shape) for _ in range(sets - len(trials))]
             calls = [self._ours(trial, passes) for trial in trials]
             peers = list(self._peers(torch, trials, passes)) if torch else []
-            yield Contest(passes, calls, peers, sum(tensor.nbytes for tensor in touched), footprint)
+            if on_gpu and passes == FORWARD:
+                prepare = functools.partial(array_code.prepare, self.array_code, trials)
+                peers.append(Peer(CUPY, "arrays", prepare))
+            written = [first.output, *(self._gradients(first).values() if passes == BOTH else ())]
+            held = first.op.state_memory_size + sum(tensor.nbytes for tensor in written)
+            yield Contest(passes, calls, peers, **vars(work), peak=self._gauge(first, passes, held))
 
     def _gradients(self, trial: Trial) -> dict[str, Tensor]:
         every = trial.input_grads | trial.gradients
         return {name: tensor for name, tensor in every.items() if name not in self.fixed}
 
-    def _touched(self, trial: Trial, passes: str) -> list[Tensor]:
+    def _gauge(self, trial: Trial, passes: str, held: int = 0) -> Gauge | None:
+        """Both sides hold what they read. We also hold our results, where a peer allocates them."""
         read = [*trial.inputs.values(), *trial.parameters.values()]
-        if passes == FORWARD:
-            return [*read, trial.output]
-        # The parameters' gradients are read as well as written.
-        gradients = [*self._gradients(trial).values(), *trial.gradients.values()]
-        return [*read, trial.output, *read, trial.output_grad, *gradients]
+        held += sum(t.nbytes for t in read) + (trial.output_grad.nbytes if passes == BOTH else 0)
+        gauge = functools.partial(memory.peak, trial.op.context, held=held)
+        return gauge if self.peak_memory else None
+
+    def _backward(self, trial: Trial) -> Call:
+        gradients = map(self._gradients(trial).get, trial.inputs)
+        arguments = *trial.inputs.values(), trial.output_grad, *gradients
+        return functools.partial(trial.op.backward, *arguments)
 
     def _ours(self, trial: Trial, passes: str) -> Call:
         forward = trial.forward
         if passes == FORWARD:
             return forward
-        gradients = map(self._gradients(trial).get, trial.inputs)
-        arguments = *trial.inputs.values(), trial.output_grad, *gradients
-        backward = functools.partial(trial.op.backward, *arguments)
+        backward = self._backward(trial)
 
         def step() -> None:
             forward()
@@ -127,7 +164,10 @@ class OpWorkload:
 
         def prepare(formula: Formula, mode: str) -> list[Call]:
             if mode == COMPILED:
-                formula = torch.compile(formula, dynamic=False, fullgraph=True)
+                _, compiled = _seen.get(first.op.context, {}).get(id(self), (self, {}))
+                if (formula, passes) not in compiled:
+                    compiled[formula, passes] = pytorch.compile_alone(torch, formula)
+                formula = compiled[formula, passes]
             calls = [self._theirs(torch, formula, trial, passes) for trial in trials]
             values = calls[0]()
             check([values] if passes == FORWARD else values)
@@ -140,9 +180,10 @@ class OpWorkload:
             check([pytorch.view(torch, first.output)])
             return calls
 
+        gauge = self._gauge(first, passes)
         for formula in self.formulas:
             for mode in (EAGER, COMPILED):
-                yield Peer(mode, formula.__name__, functools.partial(prepare, formula, mode))
+                yield Peer(mode, formula.__name__, functools.partial(prepare, formula, mode), gauge)
         if self.into and passes == FORWARD:
             yield Peer(EAGER, self.into.__name__, functools.partial(prepare_into, self.into))
 

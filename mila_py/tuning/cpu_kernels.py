@@ -1,8 +1,11 @@
-"""Kernels that do nothing but move memory."""
+"""Kernels that do nothing but move memory, or nothing but arithmetic."""
 
 from mila_py.compute.cpu.jit import cpu_kernel
-from mila_py.compute.cpu.lanes import LANES, splat, sum_lanes
+from mila_py.compute.cpu.lanes import LANES, lane_numbers, splat, sum_lanes, to_floats
 from mila_py.compute.cpu.spans import Span, load, share_vectors, store_result
+
+# Six vectors are twelve registers, which hide a multiply-add's latency on two ports.
+FLOPS_PER_STEP = 6 * 2 * LANES
 
 
 @cpu_kernel
@@ -19,3 +22,13 @@ def read(chunk: int, chunks: int, a: Span, b: Span, sums: Span) -> None:
     for i in range(start, stop, LANES):
         total += load(a, i, stop - i) + load(b, i, stop - i)
     sums[chunk] = sum_lanes(total)
+
+
+@cpu_kernel
+def multiply_add(chunk: int, chunks: int, steps: int, x: float, y: float, sums: Span) -> None:
+    # Lanes that start alike would let the compiler do the work once.
+    a = to_floats(lane_numbers())
+    b, c, d, e, f = a + LANES, a + 2 * LANES, a + 3 * LANES, a + 4 * LANES, a + 5 * LANES
+    for _ in range(steps):
+        a, b, c, d, e, f = a * x + y, b * x + y, c * x + y, d * x + y, e * x + y, f * x + y
+    sums[chunk] = sum_lanes(a + b + c + d + e + f)

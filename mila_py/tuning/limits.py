@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 from mila_py.compute import CpuExecutionContext, CudaExecutionContext, ExecutionContext
-from mila_py.tuning.timer import Call
+from mila_py.compute.cuda.cublas import Matrix
+from mila_py.ops.residual import ResidualConfig, ResidualOp
+from mila_py.tuning.timer import Call, Timing
+from mila_py.tuning.work import Limits, Work
 
 _MOST_SETS = 256
+# A smaller copy would measure its own launch, and a larger one tells nothing new.
+_LEAST_ON_CPU, _LEAST_ON_GPU, _MOST_BYTES = 256 << 10, 64 << 20, 512 << 20
+_PEAK_STEPS, _PEAK_SIDE = 1 << 18, 4096
 
 
 def cache_bytes(context: ExecutionContext) -> int:
@@ -28,23 +35,69 @@ def sets_to_rotate(context: ExecutionContext, footprint: int) -> int:
     return sets if 1 <= sets <= _MOST_SETS else 1
 
 
-def bare_transfers(context: ExecutionContext, footprint: int) -> tuple[int, dict[str, list[Call]]]:
-    """Ways to touch `footprint` bytes once with no arithmetic, and how many bytes each moves.
+class Yardsticks:
+    """Contenders that each do one part of some work and nothing else.
 
-    "copy" reads one half and writes the other. A CPU also has "copy streamed", which writes as
-    the ops do and keeps large copies out of the cache, and "read", which reads both halves.
+    "launch" adds two single elements. "copy" reads half of the work's footprint and writes the
+    other half; a CPU also has "copy streamed", which keeps large copies out of the cache as the
+    ops do, and "read". "peak" is multiply-adds: in registers on a CPU, and by cuBLAS on a GPU.
     """
-    size = max(1, footprint // 8)
-    sets = range(sets_to_rotate(context, footprint))
+
+    def __init__(self, context: ExecutionContext, work: Work) -> None:
+        self.contenders: dict[str, list[Call]] = {"launch": [_smallest_call(context)]}
+        least = _LEAST_ON_GPU if isinstance(context, CudaExecutionContext) else _LEAST_ON_CPU
+        self._bytes = min(max(work.footprint, least), _MOST_BYTES) // 8 * 8
+        steps = _transfers(context, self._bytes, work.only_reads)
+        self._flops = 0
+        if work.flops:
+            self._flops, peak = _peak(context, work.dtype)
+            steps["peak"] = [peak]
+        for name, each in steps.items():
+            self.contenders[name] = [context.capture(step).replay for step in each]
+
+    def limits(self, timings: Mapping[str, Timing]) -> Limits:
+        def rate(amount: int, kind: str) -> float | None:
+            names = [name for name in self.contenders if name.split()[0] == kind]
+            return max((amount / timings[name].seconds for name in names), default=None)
+
+        copy, read = rate(self._bytes, "copy") or 0.0, rate(self._bytes, "read")
+        return Limits(timings["launch"].seconds, copy, read, rate(self._flops, "peak"))
+
+
+def _smallest_call(context: ExecutionContext) -> Call:
+    add = ResidualOp(context, ResidualConfig())
+    add.build(1)
+    return functools.partial(add.forward, context.zeros(1), context.zeros(1), context.zeros(1))
+
+
+def _transfers(context: ExecutionContext, nbytes: int, only_reads: bool) -> dict[str, list[Call]]:
+    size = nbytes // 8
+    sets = range(sets_to_rotate(context, nbytes))
     pairs = [(context.ones(size), context.zeros(size)) for _ in sets]
-    steps = {"copy": [functools.partial(target.copy_from, source) for source, target in pairs]}
+    steps: dict[str, list[Call]] = {
+        "copy": [functools.partial(target.copy_from, source) for source, target in pairs]
+    }
     if isinstance(context, CpuExecutionContext):
         from mila_py.tuning import cpu_kernels
 
         chunks = context.chunks(size)
         copy, read = (context.kernel(k).launch for k in (cpu_kernels.copy, cpu_kernels.read))
         steps["copy streamed"] = [functools.partial(copy, chunks, *pairs[0])]
-        steps["read"] = [functools.partial(read, chunks, *pairs[0], context.empty(chunks))]
-    return 8 * size, {
-        name: [context.capture(step).replay for step in each] for name, each in steps.items()
-    }
+        if only_reads:
+            steps["read"] = [functools.partial(read, chunks, *pairs[0], context.empty(chunks))]
+    return steps
+
+
+def _peak(context: ExecutionContext, dtype: str) -> tuple[int, Call]:
+    """A number of floating-point operations, and a step that does them."""
+    if isinstance(context, CpuExecutionContext):  # Whose arithmetic is FP32 in every dtype.
+        from mila_py.tuning import cpu_kernels
+
+        launch, chunks = context.kernel(cpu_kernels.multiply_add).launch, context.threads
+        step = functools.partial(launch, chunks, _PEAK_STEPS, 0.5, 1.0, context.empty(chunks))
+        return chunks * _PEAK_STEPS * cpu_kernels.FLOPS_PER_STEP, step
+    if not isinstance(context, CudaExecutionContext):
+        raise TypeError(f"the arithmetic peak needs a CPU or CUDA context, got {context}")
+    side = _PEAK_SIDE
+    matrices = [Matrix(context.ones((side, side), dtype), side, side) for _ in range(3)]
+    return 2 * side**3, functools.partial(context.cublas.gemm, *matrices)

@@ -6,7 +6,7 @@ import gc
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -23,6 +23,10 @@ _BATCH = 5e-4
 _WARM_UP = 0.01
 # The kernel adds up other threads' time only on its tick, which may be this far apart.
 _NAP, _MOST_NAPS = 0.01, 30
+# A call this long is its own warm-up.
+_LONG = 0.1
+# A contender stops after a pair of rounds once it has taken this many times what was asked.
+_OVERRUN = 10
 
 
 @dataclass(frozen=True)
@@ -84,21 +88,35 @@ def clock_for(context: ExecutionContext) -> Clock:
     return EventClock(context) if isinstance(context, CudaExecutionContext) else HostClock()
 
 
+def tells_time(clock: Clock) -> bool:
+    """False on a device whose events give no elapsed time, as a simulated one's must not."""
+    return not math.isnan(clock.time([]))
+
+
+def check_seconds(where: str, seconds: float) -> None:
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ValueError(f"{where} must be positive and finite, got {seconds!r}")
+
+
 def measure(
-    clock: Clock, contenders: Mapping[str, Sequence[Call]], seconds: float = 0.2
+    clock: Clock,
+    contenders: Mapping[str, Sequence[Call]],
+    seconds: float = 0.2,
+    *,
+    used: Container[str] = (),
 ) -> dict[str, Timing]:
     """Time each contender for at least `seconds`. Empty if the clock cannot tell the time.
 
     A contender is one or more calls that do the same work on different memory, made in turn.
     In each round every contender gets a quiet machine, a warm-up and a block of samples. Every
-    second round runs backwards, which cancels a steady drift.
+    second round runs backwards, which cancels a steady drift. `used` names the contenders whose
+    first call has been made before.
     """
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"measure: seconds must be positive and finite, got {seconds!r}")
+    check_seconds("measure: seconds", seconds)
     if empty := [name for name, calls in contenders.items() if not calls]:
         raise ValueError(f"measure: every contender needs a call, got none for {empty}")
     # A first call may compile or plan, so it is never a sample.
-    if math.isnan(sum(clock.time(calls) for calls in contenders.values())):
+    if math.isnan(sum(clock.time(calls[name in used :]) for name, calls in contenders.items())):
         return {}
     turns = {name: itertools.cycle(calls) for name, calls in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -106,6 +124,8 @@ def measure(
     gc.disable()
     try:
         for number in range(ROUNDS):
+            if number % 2 == 0:
+                turns = {n: t for n, t in turns.items() if sum(samples[n]) < _OVERRUN * seconds}
             for name in reversed(turns) if number % 2 else turns:
                 clock.settle()
                 samples[name] += _block(clock, turns[name], seconds / ROUNDS)
@@ -121,12 +141,18 @@ def _block(clock: Clock, calls: Iterator[Call], seconds: float) -> list[float]:
         taken = clock.time(list(itertools.islice(calls, count)))
         spent += taken
         count *= 2 if taken < _BATCH else 1
-    samples, spent = [], 0.0
+    samples, spent = ([taken], taken) if count == 1 and taken >= _LONG else ([], 0.0)
     while spent < seconds:
         taken = clock.time(list(itertools.islice(calls, count)))
         spent += taken
         samples.append(taken / count)
     return samples
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} µs"
 
 
 def _summary(samples: Sequence[float]) -> Timing:

@@ -17,6 +17,14 @@ def add_into(torch: Any, out: Any, a: Any, b: Any) -> Call:
 
 
 WORKLOADS = [
-    OpWorkload(ResidualOp, ResidualConfig(), (size,), [add], into=add_into, passes=(FORWARD,))
+    OpWorkload(
+        ResidualOp,
+        ResidualConfig(),
+        (size,),
+        [add],
+        into=add_into,
+        passes=(FORWARD,),
+        array_code=add,
+    )
     for size in (256, 1 << 25)
 ]

@@ -1,0 +1,94 @@
+"""One line of the benchmark."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
+
+from mila_py.bench.workload import COMPILED, CUPY, EAGER, GRAPH, OURS
+from mila_py.tuning.timer import Timing
+from mila_py.tuning.work import Limits, Work
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A figure that could not be measured is None.
+
+    A contender's name begins with its kind: "ours", "graph", "eager", "compiled" or "cupy".
+    """
+
+    label: str
+    passes: str
+    timings: Mapping[str, Timing] = field(default_factory=dict)
+    #: Contenders that got no time because they were wrong or did not run, with the reason.
+    rejected: Mapping[str, str] = field(default_factory=dict)
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)
+    work: Work | None = None
+    limits: Limits | None = None
+
+    def seconds(self, kind: str = OURS) -> float | None:
+        """The time of the fastest contender of a kind."""
+        return min((timing.seconds for timing in _of_kind(self.timings, kind)), default=None)
+
+    def ratio(self, kind: str) -> float | None:
+        """Their time over ours."""
+        theirs, ours = self.seconds(kind), self.seconds()
+        return theirs / ours if theirs and ours else None
+
+    def peak(self, kind: str = OURS) -> int | None:
+        """The peak memory of the leanest contender of a kind."""
+        return min(_of_kind(self.peak_bytes, kind), default=None)
+
+    @property
+    def memory_ratio(self) -> float | None:
+        """The leanest peer's peak memory over ours."""
+        theirs = [peak for name, peak in self.peak_bytes.items() if name != OURS]
+        return min(theirs) / ours if theirs and (ours := self.peak()) else None
+
+    @property
+    def bandwidth(self) -> float | None:
+        """Bytes a second."""
+        seconds = self.seconds()
+        return self.work.bytes_moved / seconds if self.work and seconds else None
+
+    @property
+    def flops_per_second(self) -> float | None:
+        seconds = self.seconds()
+        return (self.work.flops / seconds or None) if self.work and seconds else None
+
+    @property
+    def share_of_copy(self) -> float | None:
+        """Our bandwidth over that of a copy within as much memory."""
+        ours = self.bandwidth
+        return ours / self.limits.copy_bytes_per_second if ours and self.limits else None
+
+    @property
+    def bound(self) -> str | None:
+        """Which of launch, memory and arithmetic alone would take longest."""
+        return self.limits.bound(self.work) if self.work and self.limits else None
+
+    @property
+    def share_of_limit(self) -> float | None:
+        seconds = self.seconds()
+        return (
+            self.limits.share(self.work, seconds) if self.work and self.limits and seconds else None
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "seconds": self.seconds(),
+            "bytes_per_second": self.bandwidth,
+            "flops_per_second": self.flops_per_second,
+            "bound": self.bound,
+            "share_of_limit": self.share_of_limit,
+            "share_of_copy": self.share_of_copy,
+            "ratios": {kind: self.ratio(kind) for kind in (EAGER, COMPILED, CUPY, GRAPH)},
+            "memory_ratio": self.memory_ratio,
+        }
+
+
+def _of_kind(by_name: Mapping[str, Value], kind: str) -> list[Value]:
+    return [value for name, value in by_name.items() if name.split()[0] == kind]
