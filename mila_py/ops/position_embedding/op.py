@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mila_py.compute import BuildContext, Extent, ParameterSpec, SequenceOperation, State
 from mila_py.compute.config_checks import check_int
-from mila_py.compute.specs import Array, normal
+from mila_py.compute.specs import Array, Cost, normal
 from mila_py.ops.position_embedding import reference
 from mila_py.tensor import Shape, Tensor
 
@@ -45,6 +45,9 @@ class PositionEmbeddingOp(SequenceOperation[PositionEmbeddingConfig]):
     def parameter_specs(self, input_shape: Shape | None = None) -> Sequence[ParameterSpec]:
         shape = self.config.max_seq_len, self.config.embedding_dim
         return [ParameterSpec("weight", shape, normal(0.02))]
+
+    def cost(self, input_shape: Shape) -> Cost:
+        return Cost(parameter_share=min(1.0, input_shape[1] / self.config.max_seq_len))
 
     def reference(self, inputs: Sequence[Array], parameters: Mapping[str, Array]) -> Array:
         (x,) = inputs

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mila_py.compute import BuildContext, Extent, ParameterSpec, TensorSpec, UnaryOperation
 from mila_py.compute.config_checks import check_float, check_int
-from mila_py.compute.specs import Array, normal
+from mila_py.compute.specs import Array, Cost, normal
 from mila_py.ops.token_embedding import reference
 from mila_py.tensor import Shape, Tensor, TensorDataType
 
@@ -74,6 +74,9 @@ class TokenEmbeddingOp(UnaryOperation[TokenEmbeddingConfig]):
     def parameter_specs(self, input_shape: Shape | None = None) -> Sequence[ParameterSpec]:
         shape = self.config.vocab_size, self.config.embedding_dim
         return [ParameterSpec("weight", shape, normal(0.02))]
+
+    def cost(self, input_shape: Shape) -> Cost:
+        return Cost(parameter_share=min(1.0, math.prod(input_shape) / self.config.vocab_size))
 
     def reference(self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array]) -> Array:
         return reference.forward(inputs[0], parameters["weight"], self.config.embedding_scale)

@@ -1,0 +1,44 @@
+// Dropout. See reference.py for the mask.
+#include "elementwise.cuh"
+
+// A draw is the seed's two words and then the counter's.
+INLINE uint4 philox(u64 group, uint4 draw) {
+    uint4 w = make_uint4(group, group >> 32, draw.z, draw.w);
+    UNROLL for (unsigned n = 0; n < 10; ++n) {
+        const u64 p = u64(w.x) * 0xD2511F53u, q = u64(w.z) * 0xCD9E8D57u;
+        w = make_uint4(unsigned(q >> 32) ^ w.y ^ (draw.x + n * 0x9E3779B9u), q,
+                       unsigned(p >> 32) ^ w.w ^ (draw.y + n * 0xBB67AE85u), p);
+    }
+    return w;
+}
+
+// `scale` for the elements that are kept, and 0 for the others.
+template <int N> INLINE Vec<N> factors(At<N> at, uint4 draw, unsigned threshold, float scale) {
+    Vec<N> result;
+    UNROLL for (int first = 0; first < N; first += 4) {
+        const uint4 w = philox(u64(at.offset + first) / 4, draw);
+        UNROLL for (int i = first; i < N && i < first + 4; ++i) {
+            const int which = (N == 1 ? at.offset : i) & 3;
+            const unsigned word = which < 2 ? (which ? w.y : w.x) : (which == 2 ? w.z : w.w);
+            result[i] = word >= threshold ? scale : 0.f;
+        }
+    }
+    return result;
+}
+
+__global__ void dropout_take_draw(unsigned* __restrict__ following, unsigned* __restrict__ draw) {
+    UNROLL for (int i = 0; i < 4; ++i) draw[i] = following[i];
+    if (++following[2] == 0) ++following[3];
+}
+
+// y may be x, so neither is __restrict__.
+// variants: T; ALIGNED
+template <class T, bool ALIGNED>
+__global__ void __launch_bounds__(512, 2)
+dropout_drop(i64 size, unsigned threshold, float scale, const unsigned* __restrict__ words,
+             const T* x, T* y) {
+    const uint4 draw = make_uint4(words[0], words[1], words[2], words[3]);
+    for_each_pack<PACK<T, ALIGNED>>(size, [&](auto at) {
+        at.store(y, at.load(x) * factors(at, draw, threshold, scale));
+    });
+}
