@@ -18,6 +18,12 @@ from mila_py.ops.dropout import CpuDropoutOp, CudaDropoutOp, DropoutConfig, Drop
 from mila_py.ops.glu import CpuGluOp, CudaGluOp, GluConfig, GluOp
 from mila_py.ops.layer_norm import CpuLayerNormOp, CudaLayerNormOp, LayerNormConfig, LayerNormOp
 from mila_py.ops.linear import CpuLinearOp, CudaLinearOp, LinearConfig, LinearOp
+from mila_py.ops.linear_cross_entropy import (
+    CpuLinearCrossEntropyOp,
+    CudaLinearCrossEntropyOp,
+    LinearCrossEntropyConfig,
+    LinearCrossEntropyOp,
+)
 from mila_py.ops.position_embedding import (
     CpuPositionEmbeddingOp,
     CudaPositionEmbeddingOp,
@@ -56,6 +62,7 @@ __all__ = [
     "CpuDropoutOp",
     "CpuGluOp",
     "CpuLayerNormOp",
+    "CpuLinearCrossEntropyOp",
     "CpuLinearOp",
     "CpuPositionEmbeddingOp",
     "CpuResidualOp",
@@ -72,6 +79,7 @@ __all__ = [
     "CudaDropoutOp",
     "CudaGluOp",
     "CudaLayerNormOp",
+    "CudaLinearCrossEntropyOp",
     "CudaLinearOp",
     "CudaPositionEmbeddingOp",
     "CudaResidualOp",
@@ -86,6 +94,8 @@ __all__ = [
     "LayerNormConfig",
     "LayerNormOp",
     "LinearConfig",
+    "LinearCrossEntropyConfig",
+    "LinearCrossEntropyOp",
     "LinearOp",
     "LinearRopeScaling",
     "Llama3RopeScaling",

@@ -44,14 +44,16 @@ class LabelLossOperation(LossOperation[Config]):
             f"{self.config.ignore_index}, got one that is neither"
         )
 
-    def _sample_labels(self, rng: np.random.Generator, logits: Array) -> NDArray[Any]:
-        """A mix of right guesses, wrong ones, both ends of the vocabulary and ignored rows."""
-        vocabulary = logits.shape[-1]
-        labels = rng.integers(vocabulary, size=logits.shape[:-1]).reshape(-1)
-        labels[::3] = logits.argmax(-1).reshape(-1)[::3]
+    def _sample_labels(
+        self, rng: np.random.Generator, guesses: NDArray[Any], vocabulary: int
+    ) -> NDArray[Any]:
+        """A mix of the guesses, other labels, both ends of the vocabulary and ignored rows."""
+        labels = rng.integers(vocabulary, size=guesses.size)
+        labels[::3] = guesses.reshape(-1)[::3]
         labels[1::7], labels[4::7] = vocabulary - 1, 0
-        labels[2::5] = self.config.ignore_index
-        return labels.reshape(logits.shape[:-1])
+        # Only a few, because an ignored row takes no time and would flatter a benchmark.
+        labels[2:20:5] = self.config.ignore_index
+        return labels.reshape(guesses.shape)
 
     def _divisor(self, labels: NDArray[Any]) -> int:
         counted = int(np.count_nonzero(labels != self.config.ignore_index))

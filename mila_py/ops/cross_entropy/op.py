@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mila_py.compute import Array, State, TensorSpec
-from mila_py.compute.recording import active_recording
 from mila_py.ops.cross_entropy import reference
 from mila_py.ops.cross_entropy.labels import LabelLossConfig, LabelLossOperation
 from mila_py.ops.softmax.op import STATISTICS
@@ -42,7 +41,7 @@ class CrossEntropyOp(LabelLossOperation[CrossEntropyConfig]):
     def sample_inputs(self, rng: np.random.Generator, input_shape: Shape) -> Sequence[NDArray[Any]]:
         by_row = (*input_shape[:-1], 1)
         logits = rng.normal(rng.uniform(-5, 5, by_row), rng.uniform(0.5, 4, by_row), input_shape)
-        return [logits, self._sample_labels(rng, logits)]
+        return [logits, self._sample_labels(rng, logits.argmax(-1), input_shape[-1])]
 
     def reference(self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array]) -> Array:
         logits, labels = inputs
@@ -62,6 +61,5 @@ class CrossEntropyOp(LabelLossOperation[CrossEntropyConfig]):
 
     def _note_overwritten(self, logits: Tensor, logits_grad: Tensor | None, state: State) -> None:
         """Once the logits are gone, a second backward must raise and not take their gradient."""
-        recording = active_recording()
-        if recording and logits_grad and logits_grad.address == logits.address:
-            recording.set_stamp(state._forward, None)
+        if logits_grad and logits_grad.address == logits.address:
+            state._forward.set(None)

@@ -1,0 +1,13 @@
+from mila_py.ops.cases import Case
+from mila_py.ops.linear_cross_entropy.op import LinearCrossEntropyConfig, LinearCrossEntropyOp
+
+_OP, _CONFIG = LinearCrossEntropyOp, LinearCrossEntropyConfig
+_SMOOTHED = _CONFIG(8, 24, ignore_index=0, label_smoothing=0.2, reduction="sum")
+
+CASES = [
+    Case("aligned", _OP, _CONFIG(24, 264), (21, 24)),
+    Case("odd", _OP, _CONFIG(19, 33, reduction="none"), (3, 7, 19), offset=1),
+    Case("wide", _OP, _CONFIG(2, 8200), (5, 2)),
+    Case("wide-odd", _OP, _CONFIG(1, 8195, label_smoothing=0.1), (5, 1)),
+    Case("many-blocks", _OP, _SMOOTHED, (1100, 8), narrow_gradients=("weight", "bias")),
+]

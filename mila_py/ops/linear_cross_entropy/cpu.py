@@ -1,0 +1,55 @@
+"""The output layer and its cross-entropy on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from mila_py.compute import BuildContext, CpuRowOperation
+from mila_py.ops.linear_cross_entropy.blocks import InBlocks
+from mila_py.ops.linear_cross_entropy.op import LinearCrossEntropyOp
+from mila_py.tensor import Tensor
+
+
+class CpuLinearCrossEntropyOp(LinearCrossEntropyOp, InBlocks, CpuRowOperation):
+    def schedule_space(self) -> Mapping[str, Sequence[int]]:
+        """Each block of rows packs the whole weight, so larger blocks trade memory for time."""
+        return {**super().schedule_space(), "block_rows": (384, 96, 192, 768)}
+
+    def _build(self, build: BuildContext) -> None:
+        from mila_py.compute.cpu.products.plan import Products
+
+        super()._build(build)
+        (rows, vocabulary), features = self._logits.shape, self.config.input_features
+        sizes = [(rows, vocabulary, features)]
+        if self._trains:
+            sizes += (rows, features, vocabulary), (vocabulary, features, rows)
+            sizes += [(1, vocabulary, rows)] * self.config.has_bias
+        self._products = Products(self.context, self._schedule["chunks"])
+        self._products.reserve(partial(self._scratch, "products"), False, *sizes)
+
+    def _score(self, x: Tensor, logits: Tensor, dlogits: Tensor | None, *arguments: Any) -> None:
+        from mila_py.ops.linear_cross_entropy.cpu_kernels import score
+
+        weight, bias = self._parameters["weight"], self.parameter("bias")
+        size = x.shape[0], logits.shape[1], x.shape[1]
+        self._products.multiply(x, weight, logits, size, transpose_b=True, bias=bias)
+        self._launch_rows(score, logits.shape, logits, dlogits, *arguments)
+
+    def _multiply(
+        self, a: Tensor, b: Tensor, c: Tensor, beta: float = 0.0, *, transpose_a: bool = False
+    ) -> None:
+        depth, columns = b.shape
+        size = a.size // depth, columns, depth
+        self._products.multiply(a, b, c, size, transpose_a=transpose_a, beta=beta)
+
+    def _reduce(self, losses: Tensor, labels: Tensor, output: Tensor, count: Tensor | None) -> None:
+        from mila_py.ops.linear_cross_entropy.cpu_kernels import reduce
+
+        counting = self.config.output_features, self.config.ignore_index, self._reduction_code
+        self.context.kernel(reduce).launch(1, losses, labels, *counting, output, count)
+
+    def _deliver(self, sums: Tensor, gradient: Tensor, adds: bool, *scale: Any) -> None:
+        from mila_py.ops.linear_cross_entropy.cpu_kernels import deliver
+
+        chunks = self._chunks(gradient.size)
+        self.context.kernel(deliver).launch(chunks, sums, gradient, adds, *scale)

@@ -1,0 +1,56 @@
+"""What lies between the matrix products. A row's arithmetic is cross-entropy's."""
+
+from mila_py.compute.cpu.jit import cpu_kernel
+from mila_py.compute.cpu.lanes import LANES, splat
+from mila_py.compute.cpu.losses import MEAN, loss_gradient
+from mila_py.compute.cpu.rows import my_rows, row_at
+from mila_py.compute.cpu.spans import Span, load, share_vectors, store
+from mila_py.ops.cross_entropy.cpu_kernels import is_counted, row_loss, store_gradient, store_zeros
+
+
+@cpu_kernel
+def score(
+    chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
+    logits: Span, dlogits: Span, labels: Span, ignore_index: int, smoothing: float,
+    losses: Span, out_of_range: Span, row_grads: Span, factor: float,
+) -> None:  # fmt: skip
+    """Each row's loss, and its gradient while the row is still in cache."""
+    for n in my_rows(chunk, chunks, strided, rows, inner):
+        row, label, loss = row_at(n, strided, width, inner), labels[n], splat(0)
+        if is_counted(label, width, ignore_index):
+            loss, maximum, reciprocal = row_loss(row, logits, label, smoothing)
+            if dlogits:
+                grad = row.load_statistic(row_grads) if row_grads else splat(factor)
+                store_gradient(row, logits, label, smoothing, maximum, reciprocal, grad, dlogits)
+        else:
+            if out_of_range and label != ignore_index:
+                out_of_range[0] = 1
+            if dlogits:
+                store_zeros(row, dlogits)
+        row.store_statistic(losses, loss)
+
+
+@cpu_kernel
+def reduce(
+    chunk: int, chunks: int, losses: Span, labels: Span, vocabulary: int, ignore_index: int,
+    reduction: int, output: Span, total_weight: Span,
+) -> None:  # fmt: skip
+    total, count = 0.0, 0
+    for n in range(len(losses)):
+        total += losses[n]
+        count += is_counted(labels[n], vocabulary, ignore_index)
+    output[0] = total / max(1, count) if reduction == MEAN else total
+    if total_weight:
+        total_weight[0] = count
+
+
+@cpu_kernel
+def deliver(
+    chunk: int, chunks: int, sums: Span, gradient: Span, adds: int,
+    reduction: int, output_grad: Span, factor: float, total_weight: Span,
+) -> None:  # fmt: skip
+    scale = loss_gradient(row_at(0, 0, 1, 1), reduction, output_grad, factor, total_weight)
+    start, stop = share_vectors(len(gradient), chunk, chunks)
+    for i in range(start, stop, LANES):
+        value = load(sums, i, stop - i) * scale
+        store(gradient, i, stop - i, load(gradient, i, stop - i) + value if adds else value)

@@ -1,0 +1,66 @@
+"""The output layer and its cross-entropy on CUDA. The products are cuBLAS's."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mila_py.compute import BuildContext, CudaRowOperation
+from mila_py.compute.cuda.cublas import LARGEST_SIZE, Matrix
+from mila_py.compute.cuda.launcher import PACK_BYTES, elementwise_grid
+from mila_py.compute.cuda.row_layout import MOST_THREADS
+from mila_py.ops.linear_cross_entropy.blocks import InBlocks
+from mila_py.ops.linear_cross_entropy.op import LinearCrossEntropyOp
+from mila_py.tensor import Tensor
+
+KERNELS = Path(__file__).with_name("kernels.cu")
+
+
+class CudaLinearCrossEntropyOp(LinearCrossEntropyOp, InBlocks, CudaRowOperation):
+    def schedule_space(self) -> Mapping[str, Sequence[int]]:
+        """Each block of rows reads and writes the weight's whole gradient: 8 bytes an element.
+
+        That hides behind the product's arithmetic only from about a thousand rows up.
+        """
+        return {
+            "block_rows": (1024, 96, 384, 4096),
+            "block_size": (256,),
+            "threads_per_row": (0, 128),
+            "vector_bytes": (PACK_BYTES, 0),
+        }
+
+    def _build(self, build: BuildContext) -> None:
+        size = max(self.config.input_features, self.config.output_features)
+        if size > LARGEST_SIZE:
+            raise ValueError(
+                f"{self.name}.build: cuBLAS takes at most {LARGEST_SIZE} features, got {size}"
+            )
+        super()._build(build)
+        self._cublas = self.context.cublas
+
+    def _score(self, x: Tensor, logits: Tensor, dlogits: Tensor | None, *arguments: Any) -> None:
+        self._cublas.gemm(_matrix(x), _matrix(self._parameters["weight"]).T, _matrix(logits))
+        tensors = logits, self.parameter("bias"), dlogits
+        name = "linear_cross_entropy_score"
+        self._launch_rows(KERNELS, name, logits.shape, *tensors, *arguments, packed=tensors)
+
+    def _multiply(
+        self, a: Tensor, b: Tensor, c: Tensor, beta: float = 0.0, *, transpose_a: bool = False
+    ) -> None:
+        left = _matrix(a).T if transpose_a else _matrix(a)
+        self._cublas.gemm(left, _matrix(b), Matrix(c, left.shape[0], b.shape[1]), beta=beta)
+
+    def _reduce(self, losses: Tensor, labels: Tensor, output: Tensor, count: Tensor | None) -> None:
+        counting = self.config.output_features, self.config.ignore_index, self._reduction_code
+        kernel = self.context.kernel(KERNELS, "linear_cross_entropy_reduce")
+        kernel.launch(1, MOST_THREADS, losses.size, losses, labels, *counting, output, count)
+
+    def _deliver(self, sums: Tensor, gradient: Tensor, adds: bool, *scale: Any) -> None:
+        types = gradient.dtype, self._can_pack(sums, gradient)
+        grid = elementwise_grid(self.context, gradient.size, *types)
+        kernel = self.context.kernel(KERNELS, "linear_cross_entropy_deliver", *types)
+        kernel.launch(*grid, gradient.size, sums, gradient, adds, *scale)
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    rows, columns = tensor.shape
+    return Matrix(tensor, rows, columns)

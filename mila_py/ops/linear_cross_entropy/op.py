@@ -1,0 +1,88 @@
+"""The output layer and its cross-entropy as one op: the contract."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mila_py.compute import Array, Cost, Extent, Operation, ParameterSpec, TensorSpec, uniform
+from mila_py.ops.cross_entropy.labels import LabelLossConfig, LabelLossOperation
+from mila_py.ops.linear.op import LinearConfig
+from mila_py.ops.linear_cross_entropy import reference
+from mila_py.tensor import Shape
+
+
+@dataclass(frozen=True)
+class LinearCrossEntropyConfig(LabelLossConfig, LinearConfig):
+    """The fields of both ops' configs. `output_features` is the size of the vocabulary."""
+
+    def __post_init__(self) -> None:
+        LinearConfig.__post_init__(self)
+        LabelLossConfig.__post_init__(self)
+
+
+def gradient_specs(op: Operation, input_shape: Shape) -> list[TensorSpec]:
+    """FP32 room for the gradients of the hidden states and of each parameter."""
+    hidden = TensorSpec("hidden", (math.prod(input_shape[:-1]), input_shape[-1]))
+    return [hidden, *(TensorSpec(spec.name, spec.shape) for spec in op.parameter_specs())]
+
+
+class LinearCrossEntropyOp(LabelLossOperation[LinearCrossEntropyConfig]):
+    """The cross-entropy of hidden Wᵀ + bias against INT32 labels, a block of rows at a time.
+
+    The gradients of a sum or a mean are known up to one factor before backward is called. So a
+    training forward works them out while it has each block's logits, and caches them in FP32;
+    backward only scales them. That makes three matrix products in all, as for the separate ops.
+    Use eval mode where no backward follows. With `reduction="none"` nothing is cached, and backward
+    computes the logits again.
+    """
+
+    rounds_intermediates = True
+
+    def input_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
+        return [TensorSpec("hidden", input_shape, self.data_type), self._labels_spec(input_shape)]
+
+    def extent(self, input_shape: Shape) -> Extent:
+        features = self.config.input_features
+        if not input_shape or input_shape[-1] != features:
+            raise ValueError(f"must end in the {features} input_features")
+        return super().extent(input_shape)
+
+    def parameter_specs(self, input_shape: Shape | None = None) -> Sequence[ParameterSpec]:
+        features, vocabulary = self.config.input_features, self.config.output_features
+        shapes = [("weight", (vocabulary, features)), ("bias", (vocabulary,))]
+        return [
+            ParameterSpec(name, shape, uniform(1 / math.sqrt(features)))
+            for name, shape in shapes[: 1 + self.config.has_bias]
+        ]
+
+    def state_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
+        if self.config.reduction == "none":
+            return []
+        return [TensorSpec("total_weight", ()), *gradient_specs(self, input_shape)]
+
+    def cost(self, input_shape: Shape) -> Cost:
+        product = 2 * math.prod(input_shape) * self.config.output_features
+        return Cost(product, 2 * product)
+
+    def sample_inputs(self, rng: np.random.Generator, input_shape: Shape) -> Sequence[NDArray[Any]]:
+        hidden = 2 * super().sample_inputs(rng, input_shape)[0]
+        guesses = rng.integers(self.config.output_features, size=input_shape[:-1])
+        return [hidden, self._sample_labels(rng, guesses, self.config.output_features)]
+
+    def reference(self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array]) -> Array:
+        hidden, labels = inputs
+        rows = hidden.reshape(labels.size, self.config.input_features)
+        losses = reference.forward(rows, labels.reshape(-1), parameters, self.config)
+        return self._reduced(losses, labels)
+
+    def reference_gradients(
+        self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array], output_grad: Array
+    ) -> Mapping[str, Array]:
+        hidden, labels = inputs
+        rows = hidden.reshape(labels.size, self.config.input_features)
+        grads = self._row_gradients(output_grad, labels).reshape(-1)
+        return reference.backward(rows, labels.reshape(-1), parameters, grads, self.config)

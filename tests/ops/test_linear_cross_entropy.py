@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mila_py import BuildContext, RuntimeMode, TrainingMode
+from mila_py.ops import LinearCrossEntropyConfig, LinearCrossEntropyOp
+from mila_py.testing import check_op
+from mila_py.testing.tolerance import assert_close
+from mila_py.testing.trial import Trial
+from tests.ops.driving import assert_matches_torch, run, wide
+
+REDUCTIONS = ["mean", "sum", "none"]
+
+
+def make(ctx, features=8, vocabulary=24, dtype="fp32", **fields):
+    config = LinearCrossEntropyConfig(features, vocabulary, **fields)
+    return LinearCrossEntropyOp(ctx, config, dtype)
+
+
+def in_small_blocks(shape, mode=RuntimeMode.TRAINING):
+    return BuildContext(shape, mode, schedule={"block_rows": 96})
+
+
+@settings(max_examples=10)
+@given(
+    rows=st.sampled_from([5, 96, 101, 200]),
+    features=st.integers(1, 20),
+    vocabulary=st.integers(1, 40),
+    offset=st.integers(0, 1),
+    has_bias=st.booleans(),
+    reduction=st.sampled_from(REDUCTIONS),
+)
+def test_any_shape(ctx, rows, features, vocabulary, offset, has_bias, reduction):
+    op = make(ctx, features, vocabulary, has_bias=has_bias, reduction=reduction)
+    check_op(op, in_small_blocks((rows, features)), offset=offset)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_matches_torch(ctx, dtype, reduction):
+    fields = {"ignore_index": 3, "label_smoothing": 0.25, "reduction": reduction}
+
+    def separately(hidden, labels, weight, bias):
+        logits = torch.nn.functional.linear(hidden, weight, bias)
+        return torch.nn.functional.cross_entropy(logits.movedim(-1, 1), labels, **fields)
+
+    assert_matches_torch(make(ctx, dtype=dtype, **fields), in_small_blocks((3, 37, 8)), separately)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_forward_leaves_the_gradients_alone_and_backward_scales_by_a_number(ctx, reduction):
+    trial = Trial(make(ctx, reduction=reduction), (9, 8))
+    trial.forward()
+    assert not any(wide(grad).any() for grad in trial.gradients.values())
+    inputs = [trial.host(tensor) for tensor in trial.inputs.values()]
+    parameters = {name: trial.host(tensor) for name, tensor in trial.parameters.items()}
+    unit = trial.op.reference_gradients(inputs, parameters, np.array(1.0))
+    for factor in (2.0, -0.5):
+        trial.op.backward(*trial.inputs.values(), factor, trial.input_grads["hidden"])
+    assert_close(trial.input_grads["hidden"].numpy(), -0.5 * unit["hidden"])
+    for name, grad in trial.gradients.items():
+        assert_close(grad.numpy(), 1.5 * unit[name], name)
+
+
+def test_products_for_each_block(sim, cuda):
+    def products(*calls):
+        with sim.measure() as measured:
+            for call in calls:
+                call()
+        return measured.cublas_calls / 2
+
+    trial = Trial(make(cuda, has_bias=False), in_small_blocks((100, 8)))
+    assert products(trial.forward, trial.backward) == 3
+    loss = trial.output.item()
+    trial.op.freeze()
+    assert products(trial.forward, trial.backward) == 2
+    trial.op.set_training_mode(TrainingMode.EVAL)
+    trial.output.fill(0)
+    assert products(trial.forward) == 1 and trial.output.item() == loss
+
+
+def test_a_parameter_frozen_during_forward_needs_another_forward(ctx):
+    trial = Trial(make(ctx), (9, 8))
+    trial.op.freeze("weight")
+    trial.forward()
+    trial.op.unfreeze()
+    with pytest.raises(RuntimeError, match="weight was frozen during the last forward"):
+        trial.backward()
+    assert not wide(trial.gradients["bias"]).any()
+    trial.verify()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_memory_does_not_grow_with_rows_times_vocabulary(cpu, reduction):
+    def size(rows, mode=RuntimeMode.TRAINING):
+        op = make(cpu, 64, 32768, reduction=reduction)
+        op.build(BuildContext((rows, 64), mode))
+        return op.state_memory_size
+
+    assert size(40960) - size(4096) <= 4 * (64 + 1) * (40960 - 4096)
+    assert size(4096, RuntimeMode.INFERENCE) < size(4096) < 4 * 4096 * 32768 / 8
+
+
+def test_small_probabilities_survive_fp16(ctx):
+    """Each is 1e-8, which FP16 would round to 0."""
+    op, bias = make(ctx, 1, 24, "fp16"), np.r_[0, np.full(23, -18.5)]
+    result = run(op, np.ones((5, 1)), [0] * 5, output_grad=1.0, weight=np.zeros((24, 1)), bias=bias)
+    np.testing.assert_allclose(result.gradients["weight"][1:], np.exp(-18.5), rtol=1e-3)
+
+
+def test_a_bias_of_minus_infinity_masks_a_class(ctx):
+    parameters = {"weight": [[1], [5], [1]], "bias": [0, -np.inf, 0]}
+    result = run(make(ctx, 1, 3), np.full((5, 1), 2), [0] * 5, output_grad=1.0, **parameters)
+    assert_close(result.output, np.log(2))
+    assert_close(result.gradients["weight"], [[-1], [0], [1]])
+
+
+def test_every_label_ignored(ctx):
+    parameters = {"weight": np.ones((24, 8)), "bias": np.ones(24)}
+    result = run(make(ctx), np.ones((5, 8)), [-100] * 5, output_grad=1.0, **parameters)
+    assert result.output == 0 and not result.input_grads[0].any()
+    assert not any(grad.any() for grad in result.gradients.values())
+
+
+@pytest.mark.parametrize("bad", [24, -1, 2**31 - 1])
+def test_a_label_out_of_range_raises(ctx, bad):
+    trial = Trial(make(ctx), in_small_blocks((101, 8)))
+    trial.inputs["labels"][100:].fill(bad)
+    with pytest.raises(IndexError, match=r"LinearCrossEntropyOp.forward: .* in \[0, 24\)"):
+        trial.forward()
+        ctx.synchronize()
+
+
+def test_bad_config_and_shape(cpu):
+    with pytest.raises(ValueError, match="LinearCrossEntropyConfig: output_features must be"):
+        LinearCrossEntropyConfig(4, 0)
+    with pytest.raises(ValueError, match="LinearCrossEntropyConfig: label_smoothing must be"):
+        LinearCrossEntropyConfig(4, 4, label_smoothing=-1)
+    with pytest.raises(ValueError, match=r"must end in the 8 input_features, got shape \(3, 9\)"):
+        make(cpu).build((3, 9))
