@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from mila_py.checkpoint import load, save
 from mila_py.compute import (
     BinaryOperation,
     BuildContext,
@@ -36,6 +37,8 @@ __all__ = [
     "TrainingMode",
     "UnaryOperation",
     "create_context",
+    "load",
+    "save",
 ]
 
 _SUBPACKAGES = ("nn", "ops", "optim", "testing", "tuning")

@@ -25,8 +25,14 @@ def own_state(op: Operation, state: object) -> State:
 
 
 def plan_forward(
-    op: Operation, hook: Callable[..., None], state: State, inputs: Sequence[Any], output: Any
+    op: Operation,
+    hook: Callable[..., None],
+    state: State,
+    inputs: Sequence[Any],
+    output: Any,
+    key: Hashable = None,
 ) -> None:
+    """`key` is for a `hook` that uses more tensors than these, as in `plan_backward`."""
     where = f"{op.name}.forward"
     read = _checked_inputs(op, where, inputs)
     shape = inputs[0].shape
@@ -40,15 +46,24 @@ def plan_forward(
             hook(*inputs, output, state)
         else:
             output.fill(0)  # Empty, unless it is a sum or a mean over no rows.
-        if state._tensors and (recording := active_recording()):
-            recording.set_stamp(state._forward, Forward(_identities(inputs), op.is_eval_mode))
+        if state._tensors:
+            state._forward.set(Forward(identities(inputs), op.is_eval_mode))
 
-    _run(op, state, (*[tensor._key for tensor in inputs], output._key), launch)
+    _run(op, state, key or (*[tensor._key for tensor in inputs], output._key), launch)
 
 
 def backward_key(state: State, *arguments: Any) -> Hashable:
     """What makes two backward calls the same. A number or None stands for itself."""
     return (state._forward.value, 0, *[getattr(value, "_key", value) for value in arguments])
+
+
+def repeat(state: State, key: Hashable) -> bool:
+    """Run the call with this key, if it is known and nothing is being recorded."""
+    program = state._calls.get(key)
+    if program is None or active_recording() is not None:
+        return False
+    program()
+    return True
 
 
 def plan_backward(
@@ -60,6 +75,7 @@ def plan_backward(
     input_grads: Sequence[Any],
     *,
     number_allowed: bool = False,
+    key: Hashable = None,
 ) -> None:
     where = f"{op.name}.backward"
     if not op._trains:
@@ -82,7 +98,7 @@ def plan_backward(
     written |= _checked_gradients(op, where)
     op._check_bindings(where, inputs[0].shape)
     if state._tensors:
-        follows = partial(_check_follows_forward, where, state._forward, _identities(inputs))
+        follows = partial(check_follows_forward, where, state._forward, identities(inputs))
         if recording := active_recording():
             recording.require(state._forward, follows)
         else:
@@ -93,7 +109,7 @@ def plan_backward(
         if written and inputs[0].size:
             hook(*inputs, output_grad, *input_grads, state)
 
-    _run(op, state, backward_key(state, *inputs, output_grad, *input_grads), launch)
+    _run(op, state, key or backward_key(state, *inputs, output_grad, *input_grads), launch)
 
 
 def _checked_inputs(op: Operation, where: str, inputs: Sequence[Any]) -> dict[str, Tensor]:
@@ -122,26 +138,31 @@ def _checked_gradients(op: Operation, where: str) -> Mapping[str, Tensor]:
     return {f"the gradient of {spec.name}": op._gradients[spec.name] for spec in specs}
 
 
-def _identities(inputs: Sequence[Tensor]) -> Identities:
+def identities(inputs: Sequence[Tensor]) -> Identities:
     # An empty tensor's address means nothing, and differs between views of the same one.
     return tuple((tensor.address if tensor.size else 0, tensor.shape) for tensor in inputs)
 
 
-def _check_follows_forward(where: str, stamp: Stamp, inputs: Identities) -> None:
+def check_follows_forward(
+    where: str,
+    stamp: Stamp,
+    inputs: Identities,
+    cure: str = "state=op.new_state()",
+    in_any_mode: bool = False,
+) -> None:
     forward: Forward | None = stamp.value
     if forward is None:
         raise RuntimeError(f"{where}: there was no forward to cache what backward needs")
-    if forward.in_eval_mode:
+    if forward.in_eval_mode and not in_any_mode:
         raise RuntimeError(f"{where}: the last forward ran in eval mode; repeat it in normal mode")
     if forward.inputs != inputs:
 
-        def describe(identities: Identities) -> str:
-            return " and ".join(f"{shape} at {address:#x}" for address, shape in identities)
+        def describe(tensors: Identities) -> str:
+            return " and ".join(f"{shape} at {address:#x}" for address, shape in tensors)
 
         raise RuntimeError(
             f"{where}: the last forward had other inputs, {describe(forward.inputs)}, got "
-            f"{describe(inputs)}; for several forwards in flight, give each its own "
-            "state=op.new_state()"
+            f"{describe(inputs)}; for several forwards in flight, give each its own {cure}"
         )
 
 

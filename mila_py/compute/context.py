@@ -151,6 +151,7 @@ class ExecutionContext(ABC):
     def _as_source(self, value: Any) -> Tensor | NDArray[Any]:
         """Data to copy from: a tensor that this context can read in place, or a host array."""
         if isinstance(value, Tensor) and self._accepts(value):
+            value._require_current()
             return value
         self._refuse_in_capture("A copy from the host or from another context")
         kind = dlpack.device_kind(value)

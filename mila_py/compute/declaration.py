@@ -36,6 +36,12 @@ class Declaration(ABC, Generic[Config]):
     #: Whether an intermediate result is stored in the op's dtype, as a matrix product's operand.
     rounds_intermediates: ClassVar[bool] = False
 
+    #: False if backward needs only the input's shape, so that `nn` need not keep the input.
+    backward_reads_input: ClassVar[bool] = True
+
+    #: True if forward is quick and gives the same bits again: `nn` then need not keep the output.
+    cheap_to_repeat: ClassVar[bool] = False
+
     context: ExecutionContext
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -98,7 +98,7 @@ class Operation(MilaNames, Declaration[Config]):
     @property
     def state_memory_size(self) -> int:
         """The bytes that `build` took: cached statistics and scratch."""
-        return self._state.nbytes + sum(tensor.nbytes for tensor in self._scratch_tensors)
+        return sum(tensor.nbytes for tensor in self._own_tensors())
 
     def new_state(self) -> State:
         """Room for one more forward in flight; pass it to that forward and to its backward."""
@@ -223,6 +223,15 @@ class Operation(MilaNames, Declaration[Config]):
         Operation.__init__(twin, self.context, self.config, self.data_type)
         twin._extras, twin._schedule = dict(self._extras), dict(self._schedule)
         return twin
+
+    def _sibling(self) -> Self:
+        """An unbuilt op for a second use of this one's parameters, in the same mode."""
+        sibling = self._twin()
+        sibling._extras, sibling._mode = {}, self._mode
+        return sibling
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [*self._state._tensors.values(), *self._scratch_tensors]
 
     def _checked_extent(self, where: str, name: str, shape: Shape) -> Extent:
         try:

@@ -31,6 +31,13 @@ class Stamp:
     def __init__(self) -> None:
         self.value: Any = None
 
+    def set(self, value: Any) -> None:
+        """Now, or if launches are being recorded, whenever they run."""
+        if recording := active_recording():
+            recording.set_stamp(self, value)
+        else:
+            self.value = value
+
 
 class Recording:
     """The launches of one `step()`, in order, with what they rely on and what they establish."""

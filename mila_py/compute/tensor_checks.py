@@ -21,6 +21,7 @@ def check_tensor(
             f"{where}: {name} must be a Tensor, got {type(value).__name__}; "
             "ctx.tensor() and ctx.wrap() make one from an array"
         )
+    value._require_current()
     if value.device != context.device:
         raise TypeError(f"{where}: {name} must be on {context.device}, got one on {value.device}")
     if not context._accepts(value):

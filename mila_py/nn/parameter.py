@@ -1,6 +1,8 @@
 """A learned tensor and its gradient."""
 
-from typing import ClassVar, cast
+from collections.abc import Callable
+from typing import Any, ClassVar, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,11 +14,11 @@ from mila_py.tensor import Tensor, TensorDataType
 class Parameter:
     """A `value`, and the FP32 `grad` that ops add to. Neither tensor is ever replaced.
 
-    By default `grad` is fresh zeros. A parameter made with `trainable=False` and no `grad` has no
-    gradient memory until it becomes trainable.
+    By default `grad` is zeros, allocated when it is first asked for while the parameter is
+    trainable. Until then a frozen parameter's is None, so inference needs no gradient memory.
     """
 
-    __slots__ = ("_grad", "_trainable", "_value")
+    __slots__ = ("_grad", "_trainable", "_value", "_watchers")
 
     # Replaced whenever any parameter's `trainable` changes, so that an optimiser learns by one
     # comparison that none has.
@@ -33,6 +35,8 @@ class Parameter:
         if not value.dtype.is_floating:
             raise TypeError(f"Parameter: value must be fp32, fp16 or bf16, got {value.dtype}")
         self._value, self._grad, self._trainable = value, grad, False
+        # Each is called with its key after `trainable` has changed.
+        self._watchers: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
         if grad is not None:
             check_tensor(
                 "Parameter", "grad", grad, self.context, [TensorDataType.FP32], value.shape
@@ -46,6 +50,8 @@ class Parameter:
 
     @property
     def grad(self) -> Tensor | None:
+        if self._grad is None and self._trainable:
+            self._grad = self.context.zeros(self._value.shape)
         return self._grad
 
     @property
@@ -66,10 +72,10 @@ class Parameter:
         self.context._refuse_in_capture("Changing Parameter.trainable")
         if trainable:
             self._value._require_writable("Parameter: a trainable value")
-            if self._grad is None:
-                self._grad = self.context.zeros(self._value.shape)
         self._trainable = bool(trainable)
         Parameter._epoch = object()
+        for watcher, notify in list(self._watchers.items()):
+            notify(watcher)
 
     def __repr__(self) -> str:
         return f"Parameter({self._value!r}, trainable={self._trainable})"

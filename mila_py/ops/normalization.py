@@ -43,6 +43,8 @@ Config = TypeVar("Config", bound=NormConfig)
 
 
 class NormOperation(UnaryOperation[Config], RowOperation[Config]):
+    cheap_to_repeat = True
+
     @property
     def rstd(self) -> Tensor:
         """The reciprocal deviation of each row of the last forward: FP32, flat, not a copy."""

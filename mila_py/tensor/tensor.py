@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn, Protocol, Self
 
@@ -33,6 +34,16 @@ class TensorContext(Protocol):
     def _assign(self, target: Tensor, source: Any) -> None: ...
 
     def _fill(self, target: Tensor, value: NDArray[Any]) -> None: ...
+
+
+class _LentKey(str):
+    """The key of a view that can expire. Even a known call hashes it, and so runs the check."""
+
+    check: Callable[[], None]
+
+    def __hash__(self) -> int:
+        self.check()
+        return super().__hash__()
 
 
 class Tensor(ABC):
@@ -143,7 +154,18 @@ class Tensor(ABC):
         return self._view(self._array[rows])
 
     def _view(self, array: Any) -> Self:
-        return type(self)(self._context, array, self._dtype)
+        view = type(self)(self._context, array, self._dtype)
+        return view._lent(self._key.check) if isinstance(self._key, _LentKey) else view
+
+    def _lent(self, check: Callable[[], None]) -> Self:
+        """The same memory, for as long as `check` does not raise."""
+        view = type(self)(self._context, self._array, self._dtype)
+        view._key = key = _LentKey(view._key)
+        key.check = check
+        return view
+
+    def _require_current(self) -> None:
+        hash(self._key)
 
     def _overlaps(self, other: Tensor) -> bool:
         start = max(self._address, other._address)
@@ -151,8 +173,10 @@ class Tensor(ABC):
 
     def _require_host_access(self, what: str) -> None:
         self._context._refuse_in_capture(what)
+        self._require_current()
 
     def _require_writable(self, what: str) -> None:
+        self._require_current()
         if not self._writable:
             raise ValueError(f"{what} must be writable, but the tensor wraps read-only memory")
 

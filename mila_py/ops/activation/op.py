@@ -27,6 +27,7 @@ class ActivationOp(UnaryOperation[ActivationConfig], ElementwiseOperation[Activa
     be the input. `input_grad` may be `output_grad`.
     """
 
+    cheap_to_repeat = True
     in_place = frozenset({("input_grad", "output_grad")})
 
     def reference(self, inputs: Sequence[Array], parameters: Mapping[str, Array]) -> Array:

@@ -1,20 +1,25 @@
 """RMS normalisation on the CPU."""
 
 from mila_py.compute import BuildContext, CpuRowOperation, State
-from mila_py.ops.rms_norm.op import RmsNormOp
+from mila_py.ops.rms_norm.op import RmsNormOp, Terms
 from mila_py.tensor import Tensor
 
 
 class CpuRmsNormOp(RmsNormOp, CpuRowOperation):
+    # An empty slice stands for None where None's type would cost a second compilation.
+
     def _build(self, build: BuildContext) -> None:
         self._new_gradient_partials()
 
-    def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
+    def _forward(
+        self, input: Tensor, output: Tensor, state: State, terms: Terms | None = None
+    ) -> None:
         from mila_py.ops.rms_norm import cpu_kernels
 
         self._launch_rows(
             cpu_kernels.forward,
             input.shape,
+            *(terms or (input[:0], input[:0], 0.0)),
             input,
             self.parameter("weight"),
             self.parameter("bias"),
@@ -25,7 +30,12 @@ class CpuRmsNormOp(RmsNormOp, CpuRowOperation):
         )
 
     def _backward(
-        self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
+        self,
+        input: Tensor,
+        output_grad: Tensor,
+        input_grad: Tensor | None,
+        state: State,
+        addend: Tensor | None = None,
     ) -> None:
         from mila_py.ops.rms_norm import cpu_kernels
 
@@ -37,6 +47,7 @@ class CpuRmsNormOp(RmsNormOp, CpuRowOperation):
             state["rstd"],
             output_grad,
             input_grad,
+            addend or input[:0],
             self._gradient_partials("weight", input.shape),
             self._gradient_partials("bias", input.shape),
             self.config.unit_offset,

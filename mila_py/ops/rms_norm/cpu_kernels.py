@@ -9,10 +9,14 @@ from mila_py.compute.cpu.spans import Span
 @cpu_kernel
 def forward(
     chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
+    a: Span, b: Span, b_scale: float,
     x: Span, weight: Span, bias: Span, y: Span, rstds: Span, epsilon: float, unit_offset: float,
 ) -> None:  # fmt: skip
     for n in my_rows(chunk, chunks, strided, rows, inner):
         row = row_at(n, strided, width, inner)
+        if b:  # x is yet to be written, as the sum of a residual connection.
+            for i in row.steps():
+                row.store(x, i, row.load(a, i) + b_scale * row.load(b, i))
         squares = splat(0)
         for i in row.steps():
             value = row.load(x, i)
@@ -30,7 +34,7 @@ def forward(
 @cpu_kernel
 def backward(
     chunk: int, chunks: int, strided: int, rows: int, width: int, inner: int,
-    x: Span, weight: Span, rstds: Span, dy: Span, dx: Span,
+    x: Span, weight: Span, rstds: Span, dy: Span, dx: Span, addend: Span,
     weight_partials: Span, bias_partials: Span, unit_offset: float,
 ) -> None:  # fmt: skip
     dweight = my_partials(weight_partials, chunk, chunks)
@@ -55,5 +59,7 @@ def backward(
             for i in row.steps():
                 row.prefetch_next(dy, i)
                 scale = row.load_column(weight, i) + unit_offset
-                value = row.load(dy, i) * scale - row.load(x, i) * rstd * along
-                row.store_result(dx, i, value * rstd)
+                value = (row.load(dy, i) * scale - row.load(x, i) * rstd * along) * rstd
+                if addend:
+                    value += row.load(addend, i)
+                row.store_result(dx, i, value)

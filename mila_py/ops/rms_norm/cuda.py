@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mila_py.compute import BuildContext, CudaRowOperation, State
-from mila_py.ops.rms_norm.op import RmsNormOp
+from mila_py.ops.rms_norm.op import RmsNormOp, Terms
 from mila_py.tensor import Tensor
 
 KERNELS = Path(__file__).with_name("kernels.cu")
@@ -13,14 +13,18 @@ class CudaRmsNormOp(RmsNormOp, CudaRowOperation):
     def _build(self, build: BuildContext) -> None:
         self._new_gradient_partials()
 
-    def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
-        tensors = input, self.parameter("weight"), self.parameter("bias"), output
+    def _forward(
+        self, input: Tensor, output: Tensor, state: State, terms: Terms | None = None
+    ) -> None:
+        a, b, b_scale = terms or (None, None, 0.0)
+        tensors = a, b, input, self.parameter("weight"), self.parameter("bias"), output
         self._launch_rows(
             KERNELS,
             "rms_norm_forward",
             input.shape,
             *tensors,
             state.get("rstd"),
+            b_scale,
             self.config.epsilon,
             self.config.unit_offset,
             packed=tensors,
@@ -28,9 +32,14 @@ class CudaRmsNormOp(RmsNormOp, CudaRowOperation):
         )
 
     def _backward(
-        self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
+        self,
+        input: Tensor,
+        output_grad: Tensor,
+        input_grad: Tensor | None,
+        state: State,
+        addend: Tensor | None = None,
     ) -> None:
-        tensors = input, self.parameter("weight"), output_grad, input_grad
+        tensors = input, self.parameter("weight"), output_grad, input_grad, addend
         partials = self._gradient_partials("weight"), self._gradient_partials("bias")
         blocks = self._launch_rows(
             KERNELS,

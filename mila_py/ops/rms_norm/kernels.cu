@@ -4,11 +4,12 @@
 // variants: T,P = data_and_parameters; LAYOUT
 template <class T, class P, int LAYOUT>
 __global__ void __launch_bounds__(MOST_THREADS, 2)
-rms_norm_forward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
+rms_norm_forward(i64 rows, i64 width, i64 inner, const T* a, const T* b, T* x,
                  const P* __restrict__ weight, const P* __restrict__ bias, T* __restrict__ y,
-                 float* __restrict__ rstds, float epsilon, float unit_offset) {
+                 float* __restrict__ rstds, float b_scale, float epsilon, float unit_offset) {
     Row<T, LAYOUT> row(rows, width, inner);
-    const auto xs = row.read(x);
+    // With a and b, x is yet to be written, as the sum of a residual connection.
+    const auto xs = b ? row.write_sum(x, a, b, b_scale) : row.read(x);
     float squares = 0.f;
     row.each([&](auto at) {
         const auto value = xs[at];
@@ -28,8 +29,8 @@ template <class T, class P, int LAYOUT>
 __global__ void __launch_bounds__(MOST_THREADS, 1)
 rms_norm_backward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
                   const P* __restrict__ weight, const T* __restrict__ dy, T* __restrict__ dx,
-                  const float* __restrict__ rstds, float* weight_partials, float* bias_partials,
-                  float unit_offset) {
+                  const T* __restrict__ addend, const float* __restrict__ rstds,
+                  float* weight_partials, float* bias_partials, float unit_offset) {
     Row<T, LAYOUT> row(rows, width, inner);
     ColumnSums dweight(row, weight_partials), dbias(row, bias_partials);
     const auto weights = row.read_columns(weight);
@@ -47,7 +48,9 @@ rms_norm_backward(i64 rows, i64 width, i64 inner, const T* __restrict__ x,
         along = row.sum(along) / row.width;
         row.each([&](auto at) {
             const auto scale = weights[at] + unit_offset;
-            row.store(dx, at, (dys[at] * scale - xs[at] * rstd * along) * rstd);
+            auto value = (dys[at] * scale - xs[at] * rstd * along) * rstd;
+            if (addend) value += load<Row<T, LAYOUT>::N>(addend + row.offset(at));
+            row.store(dx, at, value);
         });
     }
     dweight.finish(row);

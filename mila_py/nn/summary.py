@@ -1,0 +1,53 @@
+"""A component as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mila_py.nn.component import Component
+
+_Row = tuple[str, str, str, str]
+
+
+def summarize(component: Component) -> str:
+    """A row for each part, with repeats folded. What parts share counts once in their parent."""
+    rows = [("", "output", "parameters", "memory"), *_rows(component, "", "")]
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    form = "{:<%d}  {:<%d}  {:>%d}  {:>%d}" % tuple(widths)  # noqa: UP031
+    return "\n".join(form.format(*row) for row in rows)
+
+
+def _rows(component: Component, name: str, indent: str) -> Iterator[_Row]:
+    layers = [layer for _, layer in component._layers()]
+    slots = {slot for layer in layers for slot in layer._slots.values()}
+    parameters = {slot.parameter for slot in slots}
+    count = f"{sum(p.value.size for p in parameters if p):,}" if None not in parameters else "?"
+    last = layers[-1]
+    shape = "?" if last._built_shape is None else str(last.op.output_shape(last._built_shape))
+    title = f"{indent}{name}: {component._label}" if name else component._label
+    yield title, shape, count, _bytes(component.memory_size)
+
+    indent += "  "
+    runs: list[tuple[list[str], list[_Row]]] = []
+    for part_name, part in component._parts.items():
+        rows = list(_rows(part, "*", indent))
+        # Memory is left out of the comparison: alike parts may take their turns at other buffers.
+        alike = runs and [row[:3] for row in rows] == [row[:3] for row in runs[-1][1]]
+        if alike and len(rows) > 1 and part_name.isdigit():
+            runs[-1][0].append(part_name)
+        else:
+            runs.append(([part_name], rows))
+    for names, (first, *rest) in runs:
+        label = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}, each"
+        yield first[0].replace("*", label, 1), *first[1:]
+        yield from rest
+
+
+def _bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"

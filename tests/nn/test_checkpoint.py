@@ -1,0 +1,147 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import mila_py as mila
+from mila_py import nn, ops
+from mila_py.optim import AdamW
+
+VERSION_1 = Path(__file__).with_name("version_1.safetensors")
+
+
+def training(ctx, dtype="fp32", seed=0, width=4):
+    model = nn.Sequential(
+        linear=ops.LinearOp(ctx, ops.LinearConfig(4, width), dtype),
+        dropout=ops.DropoutOp(ctx, ops.DropoutConfig(0.3), dtype),
+        norm=ops.RmsNormOp(ctx, ops.RmsNormConfig(width), dtype),
+    )
+    model.build((6, 4), seed=seed)
+    return model, AdamW(model.parameters(), learning_rate=0.01 * (seed + 1))
+
+
+def train(model, optimizer, steps):
+    x = model.context.tensor(np.arange(24).reshape(6, 4) / 9 - 1, model[0].op.data_type)
+    for _ in range(steps):
+        optimizer.zero_gradients()
+        model.forward(x)
+        model.backward(x, x)
+        optimizer.step()
+
+
+def bits(model, optimizer):
+    values = {name: parameter.value for name, parameter in model.parameters().items()}
+    tensors = values | model.persistent_state() | optimizer.persistent_state()
+    return {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_resume_continues_bit_for_bit(ctx, dtype, tmp_path):
+    path, first, second = tmp_path / "run", training(ctx, dtype), training(ctx, dtype, seed=1)
+    train(*first, 2)
+    mila.save(path, *first, metadata={"step": 2, "note": "naïve"})
+    assert mila.load(str(path), *second) == {"step": 2, "note": "naïve"}
+    train(*first, 2)
+    train(*second, 2)
+    assert bits(*first) == bits(*second) and os.listdir(tmp_path) == ["run"]
+
+
+def test_a_file_of_version_1_opens_whole(ctx):
+    model, optimizer = training(ctx, "bf16", seed=1)
+    assert mila.load(VERSION_1, model, optimizer) == {"step": 3}
+    stored = {name.split("/")[-1]: array for name, array in load_file(VERSION_1).items()}
+    assert bits(model, optimizer) == {name: array.tobytes() for name, array in stored.items()}
+
+
+def test_weights_load_without_the_optimizer(cpu, tmp_path):
+    (saved, optimizer), (model, _) = training(cpu), training(cpu, seed=1)
+    mila.save(tmp_path / "run", saved, optimizer)
+    assert mila.load(tmp_path / "run", model) == {}
+    assert bits(model, optimizer) == bits(saved, optimizer)
+
+
+def rewritten(path, change=None, **header):
+    with safe_open(path, "np") as file:
+        header = file.metadata() | header
+    tensors = load_file(path)
+    save_file(change(tensors) if change else tensors, path, header)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda p: p.write_bytes(p.read_bytes()[:-3]), "truncated"),
+        (lambda p: p.write_bytes(b""), "truncated"),
+        (lambda p: p.write_bytes(b"\x80\x04 a pickle, perhaps"), "not a safetensors file"),
+        (lambda p: p.write_bytes((1 << 60).to_bytes(8, "little") + b"{}"), "not a safetensors"),
+        (lambda p: save_file(load_file(p), p), "not a checkpoint of mila_py"),
+        (lambda p: rewritten(p, version="2"), "format version 2.*newer"),
+        (lambda p: rewritten(p, version="x"), "damaged"),
+        (lambda p: rewritten(p, metadata="["), "damaged"),
+        (lambda p: rewritten(p, lambda t: t | {"more": t["norm.bias"]}), "no place for more"),
+        (lambda p: rewritten(p, lambda t: t.pop("norm.bias") is None or t), r"lacks norm\.bias"),
+        (lambda p: mila.save(p, *training(mila.CpuExecutionContext(), width=5)), r"got F32 \(5, 4"),
+        (lambda p: rewritten(p, lambda t: t | {"norm.bias": np.zeros(4)}), "must be F32.*got F64"),
+        (lambda p: mila.save(p, training(mila.CpuExecutionContext())[0]), "without an optimizer"),
+    ],
+)
+def test_a_bad_file_names_its_fault_and_changes_nothing(cpu, tmp_path, spoil, message):
+    path, target = tmp_path / "run", training(cpu, seed=1)
+    mila.save(path, *training(cpu))
+    spoil(path)
+    before = bits(*target)
+    with pytest.raises(ValueError, match=message):
+        mila.load(path, *target)
+    assert bits(*target) == before
+
+
+def test_bad_arguments(cpu, tmp_path):
+    model, _ = training(cpu)
+    with pytest.raises(TypeError, match="what JSON can hold"):
+        mila.save(tmp_path / "run", model, metadata={"model": model})
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        mila.save(tmp_path / "no" / "run", model)
+    with pytest.raises(FileNotFoundError):
+        mila.load(tmp_path / "run", model)
+    for call in (mila.save, mila.load):
+        with pytest.raises(IsADirectoryError):
+            call(tmp_path, model)
+    assert not os.listdir(tmp_path)
+
+
+def test_saving_keeps_a_link_and_the_mode(cpu, tmp_path):
+    (real := tmp_path / "real").touch(0o640)
+    (link := tmp_path / "link").symlink_to(real)
+    mila.save(link, model := training(cpu)[0])
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o640
+    assert mila.load(real, model) == {}
+
+
+OUT_OF_ROOM = """
+import resource, signal, sys
+import mila_py as mila
+model = mila.nn.Layer(mila.ops.RmsNormOp(mila.create_context("cpu"), mila.ops.RmsNormConfig(9999)))
+model.build((1, 9999))
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
+mila.save(sys.argv[1], model)
+"""
+
+
+@pytest.mark.parametrize(("action", "status"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)])
+def test_a_full_disk_or_a_kill_leaves_the_earlier_file(cpu, tmp_path, action, status):
+    """Past the limit on file size, a write fails, or by default kills the process."""
+    mila.save(path := tmp_path / "run", *training(cpu))
+    before = path.read_bytes()
+    command = [sys.executable, "-c", OUT_OF_ROOM, path, action]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == status and path.read_bytes() == before
+    if status == 1:
+        assert "OSError" in result.stderr and os.listdir(tmp_path) == ["run"]

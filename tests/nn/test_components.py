@@ -1,0 +1,309 @@
+"""Layers and their compositions, against PyTorch's autograd."""
+
+import random
+
+import numpy as np
+import pytest
+
+import mila_py as mila
+from mila_py import RuntimeMode, TrainingMode, nn, ops
+from mila_py.optim import AdamW
+
+WIDTH = 8
+
+
+def linear(ctx, inputs=WIDTH, outputs=WIDTH, dtype="fp32"):
+    return ops.LinearOp(ctx, ops.LinearConfig(inputs, outputs), dtype)
+
+
+def norm(ctx, dtype="fp32", **config):
+    return ops.RmsNormOp(ctx, ops.RmsNormConfig(**config or {"normalized_shape": WIDTH}), dtype)
+
+
+def tanh(ctx):
+    return ops.ActivationOp(ctx, ops.ActivationConfig("tanh"))
+
+
+def block(ctx):
+    return nn.Skip(nn.Sequential(norm(ctx), linear(ctx, 8, 16), tanh(ctx), linear(ctx, 16, 8)))
+
+
+def network(ctx):
+    blocks = nn.Sequential(block(ctx), block(ctx))
+    return nn.Sequential(first=linear(ctx), blocks=blocks, norm=norm(ctx), head=linear(ctx, 8, 3))
+
+
+def random_tree(ctx, rng, depth):
+    kind = rng.choice(["sequential", "skip"]) if rng.random() < depth / 2.5 else "layer"
+    if kind == "sequential":
+        return nn.Sequential(*(random_tree(ctx, rng, depth - 1) for _ in range(rng.randint(1, 4))))
+    if kind == "skip":
+        shortcut = random_tree(ctx, rng, depth - 1) if rng.random() < 0.3 else None
+        return nn.Skip(random_tree(ctx, rng, depth - 0.5), shortcut, rng.choice([1.0, 1.0, 0.5]))
+    return nn.Layer(rng.choice([linear, norm, tanh])(ctx))
+
+
+def in_torch(component, x, leaves):
+    import torch
+
+    if isinstance(component, nn.Sequential):
+        for part in component:
+            x = in_torch(part, x, leaves)
+        return x
+    if isinstance(component, nn.Skip):
+        around = x if component.shortcut is None else in_torch(component.shortcut, x, leaves)
+        return around + component.scale * in_torch(component.part, x, leaves)
+    if isinstance(component.op, ops.ActivationOp):
+        return torch.tanh(x)
+    weight, bias = (leaves[parameter] for parameter in component.parameters().values())
+    if isinstance(component.op, ops.LinearOp):
+        return x @ weight.T + bias
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-5) + bias
+
+
+def assert_matches_autograd(model, rows=5, input_grad=True):
+    import torch
+
+    ctx, rng = model.context, np.random.default_rng(0)
+    x = ctx.tensor(rng.normal(size=(rows, WIDTH)))
+    leaves = {p: torch.tensor(p.value.numpy()).double() for p in model.parameters().values()}
+    leaves[x] = torch.tensor(x.numpy()).double()
+    expected = in_torch(model, leaves[x], {k: v.requires_grad_() for k, v in leaves.items()})
+
+    def close(actual, wanted):
+        wanted = wanted.detach().numpy()
+        np.testing.assert_allclose(actual.numpy(), wanted, atol=1e-4 * max(1, abs(wanted).max()))
+
+    close(model.forward(x), expected)
+    if model.is_eval_mode:
+        return
+    dy = ctx.tensor(rng.normal(size=expected.shape))
+    expected.backward(torch.tensor(dy.numpy()).double())
+    model.zero_gradients()
+    for _ in range(2):
+        dx = model.backward(x, dy, input_grad=input_grad)
+        close(dx, leaves[x].grad) if input_grad else None
+    for parameter in model.parameters().values():
+        if parameter.grad is not None:
+            close(parameter.grad, 2 * parameter.trainable * leaves[parameter].grad)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_tree_trains_and_infers(cpu, seed):
+    rng = random.Random(seed)
+    model = random_tree(cpu, rng, 3.5)
+    model.build((7, WIDTH))
+    for parameter in model.parameters().values():
+        parameter.value.data[:] += np.random.default_rng(seed).normal(0, 0.2, parameter.value.shape)
+    assert_matches_autograd(model)
+    parameters = list(model.parameters().values())
+    for parameter in parameters[: rng.randint(0, len(parameters))]:
+        parameter.trainable = False
+    assert_matches_autograd(model, rows=7, input_grad=False)
+    twin = model.share()
+    twin.build((7, WIDTH), runtime_mode=RuntimeMode.INFERENCE)
+    assert_matches_autograd(twin)
+
+
+def test_a_residual_network_on_each_device(ctx):
+    model = network(ctx)
+    model.build((7, WIDTH))
+    assert_matches_autograd(model)
+
+
+@pytest.mark.parametrize(
+    "shape", [(5, 264), (3, 33), (2, 8200), (1, 8195), (2, 40, 5), (1, 1030, 9)], ids=str
+)
+def test_the_fused_add_and_norm_match_the_two_apart(ctx, dtype, shape):
+    """In every layout of rows. A subclass of the norm is not fused."""
+    plain = type("Plain", (type(norm(ctx)),), {})
+    rng, results = np.random.default_rng(0), []
+    x, dy = (ctx.tensor(rng.normal(size=shape), dtype) for _ in range(2))
+    for kind in (ops.RmsNormOp, plain):
+        first, second = (kind(ctx, ops.RmsNormConfig(axis=1), dtype) for _ in range(2))
+        model = nn.Sequential(nn.Skip(first, scale=0.5), second)
+        model.build(shape)
+        results.append([model.forward(x).numpy(), model.backward(x, dy).numpy()])
+    (fused_y, fused_dx), (y, dx) = np.array(results, np.float64)
+    np.testing.assert_array_equal(fused_y, y)
+    # The fused gradient is rounded once, and the other twice.
+    step = {"fp32": 2**-22, "fp16": 2**-10, "bf16": 2**-7}[dtype.value]
+    np.testing.assert_allclose(fused_dx, dx, atol=step * abs(dx).max())
+
+
+def test_the_adds_beside_a_norm_cost_no_launch(sim, cuda):
+    model = nn.Sequential(nn.Skip(norm(cuda)), nn.Skip(norm(cuda)), norm(cuda))
+    model.build((4, WIDTH))
+    x = cuda.ones((4, WIDTH))
+    assert "3 launches" in repr(cuda.capture(lambda: model.forward(x)))
+    assert "6 launches" in repr(cuda.capture(lambda: model.backward(x, x)))
+
+
+def test_layers_share_their_gradient_scratch(cpu):
+    def bytes_of_100_rows(blocks, mode):
+        sizes = []
+        for rows in (100, 200):
+            model = nn.Sequential(*(block(cpu) for _ in range(blocks)))
+            model.build((rows, WIDTH), runtime_mode=mode)
+            sizes.append(model.memory_size)
+        return sizes[1] - sizes[0]
+
+    def growth(mode):
+        return (bytes_of_100_rows(9, mode) - bytes_of_100_rows(5, mode)) / 400
+
+    # A block keeps its sum, the input of its activation and its norm's statistic, and no more.
+    assert growth(RuntimeMode.TRAINING) == 4 * (8 + 16 + 1)
+    assert growth(RuntimeMode.INFERENCE) == 0
+
+
+def test_building_again_keeps_values_and_addresses(ctx):
+    model = network(ctx)
+    with pytest.raises(RuntimeError, match=r"first\.weight has no value yet"):
+        model.parameters()
+    model.build((2, WIDTH), seed=1)
+    before = {name: (p, p.value.numpy()) for name, p in model.parameters().items()}
+    model.build((9, WIDTH), seed=2)
+    for name, parameter in model.parameters().items():
+        assert parameter is before[name][0] and (parameter.value.numpy() == before[name][1]).all()
+    assert_matches_autograd(model, rows=9)
+
+
+def test_seeds_repeat_and_layers_differ(cpu):
+    def weights(seed):
+        model = nn.Sequential(linear(cpu), linear(cpu))
+        model.build((1, WIDTH), seed=seed)
+        return [model.parameters()[f"{n}.weight"].value.numpy().tolist() for n in (0, 1)]
+
+    assert weights(3) == weights(3) != weights(4) and weights(3)[0] != weights(3)[1]
+
+
+def test_given_tied_and_initialised_parameters(cpu):
+    bound = linear(cpu)
+    bound.set_parameters(weight := cpu.ones((8, 8)), cpu.zeros(8))
+    first = nn.Layer(linear(cpu), bias=lambda rng, shape: np.full(shape, 0.25))
+    model = nn.Sequential(first, nn.Layer(linear(cpu), weight=first), bound, first.share())
+    model.build((5, WIDTH))
+    parameters = model.parameters()
+    assert list(parameters) == ["0.weight", "0.bias", "1.bias", "2.weight", "2.bias"]
+    assert parameters["2.weight"].value is weight
+    assert (parameters["0.bias"].value.numpy() == 0.25).all()
+    assert_matches_autograd(model)
+
+
+def test_an_overwritten_result_raises(ctx):
+    model, x = network(ctx), ctx.ones((2, WIDTH))
+    model.build(x.shape)
+    other = nn.Layer(ops.ActivationOp(ctx, ops.ActivationConfig("tanh")))
+    other.build((2, 3))
+    y = model.forward(x)
+    row, dx = y[:1], model.backward(x, y)
+    other.forward(y)
+    dx.numpy()
+    fresh = model.forward(x)
+    model.backward(x, fresh)
+    for use in (
+        y.numpy,
+        row.numpy,
+        dx.numpy,
+        lambda: y.data,
+        lambda: y.fill(0),
+        lambda: ctx.tensor(y),
+        lambda: other.forward(y),
+        lambda: other.op.forward(y, ctx.empty_like(fresh)),
+        lambda: model.backward(x, y),
+    ):
+        with pytest.raises(RuntimeError, match="overwritten by a later call"):
+            use()
+
+
+def test_a_captured_step_matches_and_its_result_follows_the_replays(ctx):
+    x, finals = ctx.tensor(np.random.default_rng(0).normal(size=(4, WIDTH))), []
+    for captured in (False, True):
+        model, outputs = network(ctx), []
+        model.build(x.shape)
+        optimizer = AdamW(model.parameters(), learning_rate=0.01)
+
+        def step(model=model, optimizer=optimizer, outputs=outputs):
+            model.zero_gradients()
+            outputs.append(model.forward(x))
+            model.backward(x, outputs[-1])
+            optimizer.step()
+
+        run = ctx.capture(step).replay if captured else step
+        run()
+        earlier = model.forward(x)
+        run()
+        with pytest.raises(RuntimeError, match="overwritten"):
+            earlier.numpy()
+        finals.append(outputs[-1].numpy())
+    np.testing.assert_array_equal(*finals)
+
+
+def test_slices_are_the_same_parts(cpu):
+    model, x = network(cpu), cpu.ones((2, WIDTH))
+    model.build(x.shape)
+    assert model["norm"] is model[-2] is list(model)[2] and len(model[1:]) == 3
+    assert list(model[-1:].parameters()) == ["head.weight", "head.bias"]
+    dy = cpu.tensor(model.forward(x))
+    whole = model.backward(x, dy).numpy()
+    for cut in (1, 2, 3):
+        hidden = model[:cut].forward(x)
+        assert (model[cut:].forward(hidden).numpy() == dy.numpy()).all()
+        assert (model[:cut].backward(x, model[cut:].backward(hidden, dy)).numpy() == whole).all()
+
+
+def test_a_bad_backward_changes_no_gradient(cpu):
+    model, x, dy = network(cpu), cpu.ones((2, WIDTH)), cpu.ones((2, 3))
+    with pytest.raises(RuntimeError, match="is not built"):
+        model.forward(x)
+    model.build(x.shape)
+    with pytest.raises(RuntimeError, match="there was no forward"):
+        model.backward(x, dy)
+    model.forward(x)
+    with pytest.raises(RuntimeError, match=r"had other inputs.*share\(\)"):
+        model.backward(cpu.ones((2, WIDTH)), dy)
+    with pytest.raises(ValueError, match=r"output_grad must have shape \(2, 3\)"):
+        model.backward(x, x)
+    model["first"].set_training_mode(TrainingMode.EVAL)
+    with pytest.raises(RuntimeError, match="eval mode"):
+        model.backward(x, dy)
+    assert not any(parameter.grad.numpy().any() for parameter in model.parameters().values())
+    model.build(x.shape, runtime_mode=RuntimeMode.INFERENCE)
+    with pytest.raises(RuntimeError, match="built for inference"):
+        model.backward(x, model.forward(x))
+
+
+def test_what_does_not_fit_is_named(cpu, cuda):
+    layer, shape = nn.Layer(linear(cpu)), (2, WIDTH)
+    layer.build(shape)
+    narrow, small = linear(cpu, dtype="bf16"), nn.Parameter(cpu.ones(3))
+    for make, error, message in [
+        (lambda: layer.forward(np.ones(shape)), TypeError, "x must be a Tensor"),
+        (lambda: layer.forward(cpu.ones((3, WIDTH))), ValueError, "at most the 2 rows"),
+        (lambda: layer.build(shape, seed=-1), ValueError, "seed must be at least 0"),
+        (lambda: nn.Sequential(), ValueError, "at least one part"),
+        (lambda: nn.Sequential(layer, 3), TypeError, "part 1 must be a Component"),
+        (lambda: nn.Sequential(layer, layer), ValueError, r"0 and 1 are the same op.*share\(\)"),
+        (lambda: nn.Sequential(layer, tanh(cuda)), TypeError, "must have the context"),
+        (lambda: nn.Sequential(**{"a.b": layer}), ValueError, "a name must be new"),
+        (lambda: nn.Sequential(layer)["head"], KeyError, "the parts are 0"),
+        (lambda: nn.Sequential(layer, narrow).build(shape), TypeError, "1 takes bf16, but 0"),
+        (lambda: nn.Sequential(layer, b=linear(cpu, 3)).build(shape), ValueError, r"b \(LinearOp"),
+        (lambda: nn.Skip(linear(cpu, 8, 3)).build(shape), ValueError, r"gives shape \(2, 3\)"),
+        (lambda: nn.Skip(layer, scale="1"), TypeError, "scale must be a finite number"),
+        (lambda: nn.Layer(linear(cpu), gain=small), ValueError, "the parameters of"),
+        (lambda: nn.Layer(linear(cpu), bias=small), ValueError, r"bias must have shape \(8,\)"),
+    ]:
+        with pytest.raises(error, match=message):
+            make()
+    assert layer.forward(cpu.ones(shape)).shape == shape
+
+
+def test_printing_shows_the_tree():
+    model = network(mila.CpuExecutionContext(threads=1))
+    assert repr(model).splitlines()[1].split() == ["Sequential", "?", "?", "0", "B"]
+    model.build((4, WIDTH))
+    lines = [" ".join(line.split()) for line in repr(model).splitlines()]
+    assert lines[1].startswith("Sequential (4, 3) 707 ") and lines[1].endswith(" KiB")
+    assert lines[4].startswith("0 to 1, each: Skip (4, 8) 296 ")
+    assert lines[-1].startswith("head: LinearOp (4, 3) 27 ")
