@@ -25,6 +25,10 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("ResidualOp 33554432 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", BOTH): {EAGER: 0.95},
+    ("GluOp 2048×3072 silu fp32", BOTH): {EAGER: 1.3, COMPILED: 1.3},
+    ("GluOp 2048×9728 silu fp32", BOTH): {EAGER: 1.3, COMPILED: 1.3},
+    ("RopeOp 2×1024×960 fp32", BOTH): {EAGER: 1.3, COMPILED: 1.3},
+    ("RopeOp 2×1024×6144 fp32", BOTH): {EAGER: 1.3, COMPILED: 1.3},
     ("AdamW 7086336 in 16 tensors fp32", "step"): {EAGER: 0.95},
 }
 

@@ -8,11 +8,11 @@ import argparse
 from collections.abc import Sequence
 
 from mila_py import __version__
-from mila_py.cli import check, info
+from mila_py.cli import bench, check, info, tune
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": info, "check": check}
+_COMMANDS = {"info": info, "check": check, "tune": tune, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -20,7 +20,9 @@ class Listing(NamedTuple):
 
 def of_cuda(launch: Any) -> Listing:
     if isinstance(launch, KernelLaunch):
-        call = f"{launch.expression}<<<{launch.blocks}, {launch.threads}, {launch.shared_bytes}>>>"
+        sizes = [size if len(size) > 1 else size[0] for size in (launch.blocks, launch.threads)]
+        sizes += [launch.shared_bytes] if launch.shared_bytes else []
+        call = f"{launch.expression}<<<{', '.join(map(str, sizes))}>>>"
         texts = [launch.source.text]
         return Listing(call, [value.item() for value in launch.values], texts, texts)
     if isinstance(launch, functools.partial):

@@ -119,8 +119,8 @@ class _Search:
                 if (record.schedule, record.kernel) == (schedule, kernel):
                     return _resumed(record)
             calls = self._rig.verified(schedule)
-            timing = measure(self._clock, {"": calls}, self._seconds).get("")
-            candidate = Candidate(schedule, timing)
+            timings = measure(self._clock, {describe(schedule): calls}, self._seconds)
+            candidate = Candidate(schedule, timings.get(describe(schedule)))
         except AssertionError as error:
             candidate = Candidate(schedule, rejected=f"wrong: {error}")
         except Exception as error:

@@ -115,6 +115,8 @@ def measure(
     check_seconds("measure: seconds", seconds)
     if empty := [name for name, calls in contenders.items() if not calls]:
         raise ValueError(f"measure: every contender needs a call, got none for {empty}")
+    if not tells_time(clock):
+        return {}
     # A first call may compile or plan, so it is never a sample.
     if math.isnan(sum(clock.time(calls[name in used :]) for name, calls in contenders.items())):
         return {}

@@ -1,9 +1,18 @@
 """Where the heads of a call lie, and which keys its queries see."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from mila_py.compute.cpu.jit import inline, inline_methods
+from numba.extending import register_jitable
+
+from mila_py.compute.cpu.code_cache import note_source
+from mila_py.compute.cpu.jit import OPTIONS, Function, inline, inline_methods
 from mila_py.compute.cpu.spans import Span, address_of, span_at
+
+
+def routine(function: Function) -> Function:
+    """A helper that is compiled once, where `inline` would be for each caller and each literal."""
+    note_source(function)
+    return cast(Function, register_jitable(forceinline=False, **OPTIONS)(function))
 
 
 class Call(NamedTuple):
@@ -45,7 +54,7 @@ def place(call: Call, lengths: Span, positions: Span, row: int) -> tuple[int, in
     return (start, length) if fits and length else (0, 0)
 
 
-@inline
+@routine
 def piece(span: Span, start: int, size: int) -> Span:
     return span_at(span, address_of(span, start), size)
 

@@ -12,7 +12,7 @@ from mila_py.compute.cpu.lanes import (
 )
 from mila_py.compute.cpu.spans import Span, load, prefetch, share, store
 from mila_py.ops.attention.cpu_call import Call, own, piece, place
-from mila_py.ops.attention.cpu_panels import LOWEST, clear, padded, pitch_of, weight
+from mila_py.ops.attention.cpu_panels import LOWEST, clear, padded, weight
 
 
 def scratch_size(group: int, head_dim: int) -> int:
@@ -43,7 +43,7 @@ def _attend_block(
     cache: Span, k: int, v: int, count: int, size: int, head: Span, p: Span, fetches: bool
 ) -> None:
     """Take up to `LANES` keys and values, from offsets `k` and `v`, into one head's sums."""
-    pitch = pitch_of(size)
+    pitch = padded(size)
     for j in range(count):
         dot = splat(0)
         for d in range(0, size, LANES):
@@ -74,7 +74,7 @@ def decode(
 ) -> None:  # fmt: skip
     """Chunks share out the query heads. Those with one key head take each block of it in turn."""
     call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity)
-    p, pitch, group = own(scratch, chunk, chunks), pitch_of(head_dim), heads // kv_heads
+    p, pitch, group = own(scratch, chunk, chunks), padded(head_dim), heads // kv_heads
     room = 2 * (pitch + LANES)
     task, stop = share(rows * heads, chunk, chunks)
     while task < stop:

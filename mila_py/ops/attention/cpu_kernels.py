@@ -6,10 +6,10 @@ Only valid tokens are read, so padding cannot reach a result.
 
 from typing import NamedTuple
 
-from mila_py.compute.cpu.jit import cpu_kernel, inline
+from mila_py.compute.cpu.jit import cpu_kernel
 from mila_py.compute.cpu.lanes import LANES, splat
 from mila_py.compute.cpu.spans import Span, load, prefetch, store
-from mila_py.ops.attention.cpu_call import Call, own, piece, place
+from mila_py.ops.attention.cpu_call import Call, own, piece, place, routine
 from mila_py.ops.attention.cpu_panels import (
     PANEL,
     Sight,
@@ -18,7 +18,7 @@ from mila_py.ops.attention.cpu_panels import (
     clear,
     differentiate,
     lay_out,
-    pitch_of,
+    padded,
     turn,
 )
 
@@ -35,10 +35,10 @@ class Queries(NamedTuple):
     count: int
 
 
-@inline
+@routine
 def _gather(source: Span, at: Queries, size: int, factor: float, target: Span) -> None:
     """Copy heads, times `factor`, to padded FP32 rows."""
-    pitch, token, head = pitch_of(size), at.first // at.group, at.first % at.group
+    pitch, token, head = padded(size), at.first // at.group, at.first % at.group
     for i in range(at.count):
         start = at.offset + token * at.stride + head * size
         for d in range(0, pitch, LANES):
@@ -47,10 +47,10 @@ def _gather(source: Span, at: Queries, size: int, factor: float, target: Span) -
         token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)
 
 
-@inline
+@routine
 def _scatter(source: Span, at: Queries, size: int, target: Span) -> None:
     """Copy padded rows to heads. An empty `source` stands for zeros."""
-    pitch, token, head = pitch_of(size), at.first // at.group, at.first % at.group
+    pitch, token, head = padded(size), at.first // at.group, at.first % at.group
     for i in range(at.count):
         start = at.offset + token * at.stride + head * size
         for d in range(0, size, LANES):
@@ -60,17 +60,17 @@ def _scatter(source: Span, at: Queries, size: int, target: Span) -> None:
         token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)
 
 
-@inline
+@routine
 def _take_panel(
     source: Span, at: Queries, size: int, factor: float, rows: Span, turned: Span
 ) -> None:
-    pitch = pitch_of(size)
+    pitch = padded(size)
     _gather(source, at, size, factor, rows)
     clear(piece(rows, at.count * pitch, 0), (PANEL - at.count) * pitch)
     turn(rows, PANEL, pitch, turned)
 
 
-@inline
+@routine
 def _give_panel(work: Work, at: Queries, target: Span) -> None:
     """Write `sums`, each query's times its `total`."""
     size = work.head_dim
@@ -78,23 +78,23 @@ def _give_panel(work: Work, at: Queries, target: Span) -> None:
         for lane in range(0, PANEL, LANES):
             value = load(work.sums, d * PANEL + lane, LANES) * load(work.total, lane, LANES)
             store(work.sums, d * PANEL + lane, LANES, value)
-    turn(work.sums, pitch_of(size), PANEL, work.q)
+    turn(work.sums, padded(size), PANEL, work.q)
     _scatter(work.q, at, size, target)
 
 
-@inline
+@routine
 def _in_input(call: Call, row: int, kv_head: int, first: int, count: int) -> Queries:
     group = call.heads // call.kv_heads
     return Queries(call.packed(row, 0, kv_head * group), call.packed(0, 1, 0), group, first, count)
 
 
-@inline
+@routine
 def _in_output(call: Call, row: int, kv_head: int, first: int, count: int) -> Queries:
     group = call.heads // call.kv_heads
     return Queries(call.merged(row, 0, kv_head * group), call.merged(0, 1, 0), group, first, count)
 
 
-@inline
+@routine
 def _take_keys(
     call: Call, source: Span, row: int, kv_head: int, first: int, stop: int, work: Work
 ) -> None:
@@ -107,7 +107,7 @@ def _take_keys(
         _gather(source, Queries(offset, stride, 1, first, stop - first), call.head_dim, 1, target)
 
 
-@inline
+@routine
 def _look(call: Call, at: Queries, start: int, keys: int, work: Work) -> Sight:
     """What a panel sees of `keys` keys, if token 0 is key `start`. Spare lanes repeat the last."""
     first_token = at.first // at.group
@@ -156,11 +156,11 @@ def forward(
             _scatter(piece(scratch, 0, 0), padding, head_dim, y)
 
 
-@inline
+@routine
 def _give_keys(call: Call, unit: int, length: int, grads: Span, dx: Span) -> None:
     """Write a unit's dk and dv, which lie in that order in `grads`, and 0 for padded queries."""
     row, kv_head = divmod(unit, call.kv_heads)
-    size, group = call.tokens * pitch_of(call.head_dim), call.heads // call.kv_heads
+    size, group = call.tokens * padded(call.head_dim), call.heads // call.kv_heads
     for n in range(2):
         offset = call.packed(row, 0, call.heads + n * call.kv_heads + kv_head)
         at = Queries(offset, call.packed(0, 1, 0), 1, 0, call.tokens)
@@ -181,7 +181,7 @@ def backward(
         Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity),
         heads // kv_heads,
     )
-    work, size = lay_out(own(scratch, chunk, chunks), tokens, head_dim), tokens * pitch_of(head_dim)
+    work, size = lay_out(own(scratch, chunk, chunks), tokens, head_dim), tokens * padded(head_dim)
     for task in range(chunk, rows * kv_heads * parts, chunks):
         unit, part = divmod(task, parts)
         row, kv_head = divmod(unit, kv_heads)
@@ -219,7 +219,7 @@ def add_parts(
     call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity)
     for unit in range(chunk, rows * kv_heads, chunks):
         grads = piece(key_grads, unit * parts * slot_size, parts * slot_size)
-        for at in range(0, 2 * tokens * pitch_of(head_dim), LANES):
+        for at in range(0, 2 * tokens * padded(head_dim), LANES):
             total = splat(0)
             for part in range(parts):
                 total += load(grads, part * slot_size + at, LANES)

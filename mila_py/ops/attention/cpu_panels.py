@@ -10,9 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numba
-
-from mila_py.compute.cpu.jit import OPTIONS, inline
+from mila_py.compute.cpu.jit import inline
 from mila_py.compute.cpu.lanes import LANES, Lanes, at_least, from_bits, splat, to_bits, where
 from mila_py.compute.cpu.products.tiles import (
     SQUARE,
@@ -24,16 +22,13 @@ from mila_py.compute.cpu.products.tiles import (
     zero_tile,
 )
 from mila_py.compute.cpu.spans import Span, address_of, load, store
-from mila_py.ops.attention.cpu_call import piece
+from mila_py.ops.attention.cpu_call import piece, routine
 
 PANEL = TILE_COLUMNS
 LOWEST = -3.4028234e38  # Where a running maximum starts. From −∞, a masked score would give NaN.
 _BLOCK = 12 * TILE_ROWS  # Keys whose scores stay in the first-level cache between products.
 _LOG2_E = 1 / math.log(2)
 _ROUNDER = 1.5 * 2**23 + 127  # A sum with this rounds to a whole n, and ends in the bits n + 127.
-
-# Compiled once for all its callers, which is a large part of the time that the first call takes.
-_shared = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class Work(NamedTuple):
@@ -66,11 +61,9 @@ class Sight(NamedTuple):
     ahead: int
 
 
+@routine
 def padded(head_dim: int) -> int:
     return (head_dim + PANEL - 1) // PANEL * PANEL
-
-
-pitch_of = inline(padded)
 
 
 def scratch_size(keys: int, head_dim: int, trains: bool) -> int:
@@ -81,7 +74,7 @@ def scratch_size(keys: int, head_dim: int, trains: bool) -> int:
 
 @inline
 def lay_out(scratch: Span, keys: int, head_dim: int) -> Work:
-    rows, held, at = pitch_of(head_dim) * PANEL, keys * pitch_of(head_dim), 4 * PANEL
+    rows, held, at = padded(head_dim) * PANEL, keys * padded(head_dim), 4 * PANEL
     scores = at + 5 * rows + 2 * held
     return Work(
         head_dim,
@@ -109,13 +102,13 @@ def weight(x: Lanes) -> Lanes:
     return where(x < -50.0, 0.0, power * from_bits(to_bits(rounded) << 23))
 
 
-@_shared
+@routine
 def clear(span: Span, size: int) -> None:
     for at in range(0, size, LANES):
         store(span, at, LANES, splat(0))
 
 
-@_shared
+@routine
 def turn(source: Span, rows: int, columns: int, target: Span) -> None:
     """Transpose a matrix whose sides are multiples of `SQUARE`."""
     for i in range(0, rows, SQUARE):
@@ -123,7 +116,7 @@ def turn(source: Span, rows: int, columns: int, target: Span) -> None:
             transpose_square(source, i * columns + j, columns, target, j * rows + i, rows)
 
 
-@_shared
+@routine
 def _multiply(
     rows: int, depth: int, a: int, down: int, along: int, b: int, pitch: int,
     c: Span, at: int, adds: bool,
@@ -144,34 +137,34 @@ def _multiply(
                 store(c, to, LANES, tile[n] + load(c, to, LANES) if adds else tile[n])
 
 
-@inline
+@routine
 def _dots(size: int, held: Span, key: int, count: int, turned: Span, to: Span, at: int) -> None:
     """The dot products of `count` keys or values with each query's row."""
-    pitch = pitch_of(size)
+    pitch = padded(size)
     a, b = address_of(held, key * pitch), address_of(turned, 0)
-    _multiply(count, size, a, pitch, 1, b, PANEL, to, at, count < 0)
+    _multiply(count, size, a, pitch, 1, b, PANEL, to, at, False)
 
 
-@inline
+@routine
 def _mix(size: int, held: Span, key: int, count: int, weights: int, sums: Span) -> None:
     """Add `count` keys or values, weighted, to each query's sum."""
-    pitch = pitch_of(size)
+    pitch = padded(size)
     a = address_of(held, key * pitch)
-    _multiply(size, count, a, 1, pitch, weights, PANEL, sums, 0, count > 0)
+    _multiply(size, count, a, 1, pitch, weights, PANEL, sums, 0, True)
 
 
-@inline
+@routine
 def _spread(
     size: int, queries: int, weights: int, rows: Span, grads: Span, key: int, count: int
 ) -> None:
     """Add the queries' rows, weighted, to the gradients of `count` keys or values."""
-    pitch = pitch_of(size)
+    pitch = padded(size)
     for left in range(0, pitch, PANEL):
         b, at = address_of(rows, left), key * pitch + left
-        _multiply(count, queries, weights, PANEL, 1, b, pitch, grads, at, count > 0)
+        _multiply(count, queries, weights, PANEL, 1, b, pitch, grads, at, True)
 
 
-@_shared
+@routine
 def _hide(
     sight: Sight, tokens: Span, key: int, count: int, scores: Span, at: int, blank: float
 ) -> None:
@@ -185,7 +178,7 @@ def _hide(
                 store(scores, to, LANES, where(seen, load(scores, to, LANES), blank))
 
 
-@_shared
+@routine
 def attend(work: Work, sight: Sight) -> None:
     """From `q_turned`, fill `sums`, `largest` and `total`. The output is `sums` times `total`."""
     size, p = work.head_dim, work.p
@@ -216,7 +209,7 @@ def attend(work: Work, sight: Sight) -> None:
         store(work.total, lane, LANES, 1.0 / load(work.total, lane, LANES))
 
 
-@_shared
+@routine
 def differentiate(work: Work, sight: Sight, queries: int, dk: Span, dv: Span) -> None:
     """Add to `dk` and `dv`, and leave the gradient of the scaled queries in `sums`.
 

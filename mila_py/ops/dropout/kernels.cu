@@ -37,7 +37,7 @@ template <class T, bool ALIGNED>
 __global__ void __launch_bounds__(512, 2)
 dropout_drop(i64 size, unsigned threshold, float scale, const unsigned* __restrict__ words,
              const T* x, T* y) {
-    const uint4 draw = make_uint4(words[0], words[1], words[2], words[3]);
+    const uint4 draw = *reinterpret_cast<const uint4*>(words);
     for_each_pack<PACK<T, ALIGNED>>(size, [&](auto at) {
         at.store(y, at.load(x) * factors(at, draw, threshold, scale));
     });

@@ -24,7 +24,8 @@ template <class T, bool ALIGNED>
 __global__ void __launch_bounds__(512, 2)
 rope_rotate(i64 size, i64 columns, int groups, int visited, i64 tokens, int heads, int turned,
             int width, int pairs, bool interleaved, int direction,
-            const int* __restrict__ positions, const unsigned* __restrict__ rates, const T* x, T* y) {
+            const int* __restrict__ positions, const unsigned* __restrict__ rates, const T* x,
+            T* y) {
     constexpr int N = PACK<T, ALIGNED>;
     for_each_cell<N>(size, columns, [&](Cell<N> cell) {
         const i64 token = cell.row / groups, row = token / tokens;
@@ -38,9 +39,11 @@ rope_rotate(i64 size, i64 columns, int groups, int visited, i64 tokens, int head
             return;
         }
         const i64 position = direction * (token - row * tokens + (positions ? positions[row] : 0));
+        const float* words = reinterpret_cast<const float*>(rates);  // To load them in packs.
+        const Vec<N> high = load<N>(words + pack * N), low = load<N>(words + (half + pack) * N);
         Vec<N> cos, sin;
         UNROLL for (int i = 0; i < N; ++i) {
-            const u64 rate = u64(rates[pack * N + i]) << 32 | rates[pairs + pack * N + i];
+            const u64 rate = u64(__float_as_uint(high[i])) << 32 | __float_as_uint(low[i]);
             sincospif(int(rate * position >> 32) * 0x1p-31f, &sin[i], &cos[i]);
         }
         const int first = interleaved ? 2 * pack : pack, second = first + (interleaved ? 1 : half);

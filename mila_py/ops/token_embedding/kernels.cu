@@ -28,7 +28,8 @@ INLINE unsigned end_of_run(const int* keys, unsigned start, unsigned stop) {
 }
 
 template <int N, class T>
-INLINE Vec<N> sum_rows(Cell<N> cell, const int* places, const T* dy, unsigned start, unsigned stop) {
+INLINE Vec<N> sum_rows(Cell<N> cell, const int* places, const T* dy, unsigned start,
+                       unsigned stop) {
     Vec<N> total = 0.f;
     _Pragma("unroll 4") for (unsigned n = start; n < stop; ++n)
         total += cell.in_row(places[n]).load(dy);

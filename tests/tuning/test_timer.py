@@ -56,12 +56,20 @@ def test_spread_is_the_interquartile_range(clock):
     assert (timing.seconds, timing.spread) == pytest.approx((3e-3, 2 / 3))
 
 
-@pytest.mark.parametrize("cost", [1e-6, 1e-3, 5.0])
+@pytest.mark.parametrize("cost", [1e-6, 1e-3, 0.2])
 def test_any_cost_gets_the_least_time_and_a_sample_each_round(clock, cost):
     timing = measure(clock, {"a": [clock.call("a", lambda: cost)]}, seconds=0.1)["a"]
     assert timing.seconds == pytest.approx(cost)
     assert timing.samples >= ROUNDS
     assert sum(map(len, clock.blocks)) * cost >= 0.1
+
+
+def test_a_long_call_is_made_only_twice_and_does_not_cut_others_short(clock):
+    contenders = {"slow": [clock.call("slow", lambda: 5.0)], "a": [clock.call("a", lambda: 0.05)]}
+    timings = measure(clock, contenders, used={"slow"})
+    assert (timings["slow"].seconds, timings["slow"].samples) == (pytest.approx(5.0), 2)
+    assert timings["a"].samples == ROUNDS
+    assert clock.now < 11
 
 
 def test_contenders_alternate_with_a_settling_between(clock):

@@ -1,0 +1,57 @@
+"""The least speed that the CPU ops must have, against PyTorch with its page faults removed."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mila_py.bench.result import Result
+from mila_py.bench.workload import BOTH, COMPILED, EAGER, FORWARD
+
+COPY = "copy"
+_LARGE_ROWS = {EAGER: 5, COMPILED: 1.6, COPY: 0.85}
+
+# PyTorch's time over ours, or our share of the copy's bandwidth.
+FLOORS: dict[tuple[str, str], dict[str, float]] = {
+    ("CosineLossOp 128×4096 fp32", FORWARD): {EAGER: 7, COMPILED: 5},
+    ("CosineLossOp 128×4096 fp32", BOTH): {EAGER: 12, COMPILED: 5},
+    ("CosineLossOp 128×4096 both sides fp32", BOTH): {EAGER: 12, COMPILED: 5},
+    ("CosineLossOp 4096×4096 fp32", FORWARD): {COPY: 0.85},
+    ("CosineLossOp 4096×4096 fp32", BOTH): _LARGE_ROWS,
+    ("CosineLossOp 4096×4096 both sides fp32", BOTH): _LARGE_ROWS,
+    ("RmsNormOp 128×4096 fp32", FORWARD): {EAGER: 3, COMPILED: 3},
+    ("RmsNormOp 128×4096 fp32", BOTH): {EAGER: 8, COMPILED: 3},
+    ("RmsNormOp 4096×4096 fp32", FORWARD): {COPY: 0.85},
+    ("RmsNormOp 4096×4096 fp32", BOTH): _LARGE_ROWS,
+    ("ResidualOp 256 fp32", FORWARD): {EAGER: 1},
+    ("ResidualOp 33554432 fp32", FORWARD): {EAGER: 0.95},
+    ("LinearOp 512×576 to 1536 fp32", FORWARD): {EAGER: 0.95},
+    ("LinearOp 512×576 to 1536 fp32", BOTH): {EAGER: 0.95},
+    ("AdamW 7086336 in 16 tensors fp32", "step"): {EAGER: 0.95},
+}
+
+
+class Verdict(NamedTuple):
+    label: str
+    passes: str
+    against: str
+    floor: float
+    figure: float | None
+
+    @property
+    def outcome(self) -> str:
+        if self.figure is None:
+            return "not measured"
+        return "met" if self.figure >= self.floor else "missed"
+
+    def __str__(self) -> str:
+        form = "{:.0%}" if self.against == COPY else "{:.2f}×"
+        figure = "-" if self.figure is None else form.format(self.figure)
+        return (
+            f"{self.label:<44}{self.passes:<20}{self.against:<9}{figure:>8}, "
+            f"floor {form.format(self.floor):>6}  {self.outcome}"
+        )
+
+
+def verdicts(result: Result) -> Iterator[Verdict]:
+    for against, floor in FLOORS.get((result.label, result.passes), {}).items():
+        figure = result.share_of_copy if against == COPY else result.ratio(against)
+        yield Verdict(result.label, result.passes, against, floor, figure)
