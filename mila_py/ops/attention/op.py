@@ -11,6 +11,7 @@ from mila_py.compute import BuildContext, Extent, SequenceOperation, TensorSpec
 from mila_py.compute.config_checks import check_bool, check_float, check_int
 from mila_py.compute.specs import Array, Cost
 from mila_py.ops.attention import reference
+from mila_py.ops.dropout.draws import check_seed
 from mila_py.tensor import Shape, Tensor
 
 LARGEST_HEAD = 256
@@ -23,6 +24,9 @@ class AttentionConfig:
 
     With a `window`, a query sees only keys less than that many tokens away: if `causal`, the last
     `window` keys, its own included.
+
+    In training mode each weight of the softmax is dropped with probability `dropout`. With no
+    `seed`, an op that drops takes its context's next one.
     """
 
     num_heads: int
@@ -32,6 +36,8 @@ class AttentionConfig:
     causal: bool = True
     window: int | None = None
     scale: float | None = None
+    dropout: float = 0.0
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         check_int(self, "num_heads", least=1)
@@ -52,6 +58,8 @@ class AttentionConfig:
             check_int(self, "window", least=1)
         if self.scale is not None:
             check_float(self, "scale")
+        check_float(self, "dropout", least=0, most=1)
+        check_seed(self)
 
 
 class AttentionOp(SequenceOperation[AttentionConfig]):

@@ -2,9 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Self
-
-import numpy as np
 
 from mila_py.compute import (
     ElementwiseOperation,
@@ -13,10 +10,11 @@ from mila_py.compute import (
     TensorSpec,
     UnaryOperation,
 )
-from mila_py.compute.config_checks import check_float, check_int
+from mila_py.compute.config_checks import check_float
 from mila_py.compute.specs import Array
 from mila_py.ops.dropout import reference
-from mila_py.tensor import Shape, Tensor, TensorDataType
+from mila_py.ops.dropout.draws import DRAW, DrawingOperation, check_seed
+from mila_py.tensor import Shape, Tensor
 from mila_py.tensor.data_type import DataTypeLike
 
 
@@ -30,13 +28,14 @@ class DropoutConfig:
 
     def __post_init__(self) -> None:
         check_float(self, "probability", least=0, most=1)
-        if self.seed is not None:
-            check_int(self, "seed", least=0)
-            if self.seed >= 2**64:
-                raise ValueError(f"DropoutConfig: seed must be below 2**64, got {self.seed}")
+        check_seed(self)
 
 
-class DropoutOp(UnaryOperation[DropoutConfig], ElementwiseOperation[DropoutConfig]):
+class DropoutOp(
+    DrawingOperation[DropoutConfig],
+    UnaryOperation[DropoutConfig],
+    ElementwiseOperation[DropoutConfig],
+):
     """Multiplies each element by 0, with `probability`, or else by 1 / (1 − probability).
 
     The mask is a function of the seed, the number of training forwards so far and the element's
@@ -53,39 +52,22 @@ class DropoutOp(UnaryOperation[DropoutConfig], ElementwiseOperation[DropoutConfi
         self, context: ExecutionContext, config: DropoutConfig, dtype: DataTypeLike = "fp32"
     ) -> None:
         super().__init__(context, config, dtype)
-        seed = context.next_seed() if config.seed is None else config.seed
-        # The draw that the next forward will take.
-        self._next = context.tensor(np.array([seed, 0], "<u8").view("<i4"))
-
-    def persistent_state(self) -> Mapping[str, Tensor]:
-        """Two 64-bit numbers, each as its low and its high word."""
-        return {"seed": self._next[:2], "counter": self._next[2:]}
+        self._start_draws(config.seed)
 
     def state_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
-        return [TensorSpec("draw", (4,), TensorDataType.INT32)]
+        return [DRAW]
 
     def reference(self, inputs: Sequence[Array], parameters: Mapping[str, Array]) -> Array:
         """What the next forward gives."""
-        if self.is_eval_mode:
-            return inputs[0].copy()
-        seed, counter = self._next.numpy().astype("<i4").view("<u8").tolist()
-        return reference.drop(inputs[0], self.config.probability, counter, seed)
+        draw = self._next_draw()
+        return (
+            reference.drop(inputs[0], self.config.probability, *draw) if draw else inputs[0].copy()
+        )
 
     def reference_gradients(
         self, inputs: Sequence[Array], parameters: Mapping[str, Array], output_grad: Array
     ) -> Mapping[str, Array]:
         return {"input": self.reference([output_grad], parameters)}
-
-    def _twin(self) -> Self:
-        twin = super()._twin()
-        twin._next = self.context.tensor(self._next)
-        return twin
-
-    def _sibling(self) -> Self:
-        sibling = super()._sibling()
-        if self.config.seed is None:  # Two towers must not drop the same elements.
-            sibling._next.copy_from(np.array([self.context.next_seed(), 0], "<u8").view("<i4"))
-        return sibling
 
     def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
         if self.is_eval_mode:
