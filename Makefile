@@ -20,7 +20,7 @@ lint: $(VENV)/test.installed
 	$(BIN)/mypy
 
 bench: $(VENV)/test.installed
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m mila_py bench $(ARGS)
 
 kernel-report: $(VENV)/test.installed
 	$(BIN)/python -m tools.kernel_report $(ARGS)

@@ -97,8 +97,8 @@ def _plan(python: str, sanitizer: str | None, out: Path) -> dict[str, Step]:
         command = [os.path.abspath(found or ""), "--tool", tool, "--error-exitcode", "1"]
         lacks = no_gpu or (None if found else "compute-sanitizer was not found")
         steps[tool] = Step([*command, python, "-c", _CHECK_WITHOUT_POOL], 600, lacks)
-    benchmark = ["-m", "benchmarks", "--device", "cuda", "--json", str(out / "benchmark.json")]
-    steps["benchmark"] = Step([python, *benchmark], 900, no_gpu)
+    benchmark = ["bench", "--device", "cuda", "--json", str(out / "benchmark.json")]
+    steps["benchmark"] = Step([*cli, *benchmark], 900, no_gpu)
     return steps
 
 

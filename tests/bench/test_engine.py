@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from benchmarks import __main__ as command
-from benchmarks.floors import FLOORS
 from mila_py.bench import OpWorkload, engine, pytorch, run, table, workload_names, workloads_of
+from mila_py.bench.floors import FLOORS
 from mila_py.bench.workload import BOTH, FORWARD
 from mila_py.bench.workloads import adamw
 from mila_py.bench.workloads.cosine_loss import cosine_embedding_loss, cosine_similarity
 from mila_py.bench.workloads.residual import add, add_into
+from mila_py.cli import main
 from mila_py.ops.cosine_loss import CosineLossConfig, CosineLossOp, CpuCosineLossOp
 from mila_py.ops.residual import ResidualConfig, ResidualOp
 from mila_py.optim import AdamW
@@ -22,6 +22,7 @@ from mila_py.tuning.timer import Timing
 
 COSINE = OpWorkload(CosineLossOp, CosineLossConfig(), (4, 32), [cosine_similarity], fixed=("b",))
 ADD = OpWorkload(ResidualOp, ResidualConfig(), (256,), [add], into=add_into, passes=(FORWARD,))
+SMALL_ADD = ["bench", "residual", "--device", "cpu", "--match", " 256 "]
 
 
 class AlwaysOne(CpuCosineLossOp):
@@ -45,8 +46,9 @@ def torch(monkeypatch):
 def times(monkeypatch):
     """Seconds by a contender's name or kind, in place of the timer's."""
     times = {"ours": 1e-6, "eager": 8e-6, "compiled": 4e-6, "copy": 5e-7, "read": 1e-7}
+    times |= {"launch": 1e-7, "peak": 1e-3}
 
-    def measure(clock, contenders, seconds):
+    def measure(clock, contenders, seconds, used):
         for calls in contenders.values():
             calls[0]()
         return {n: Timing(times.get(n, times[n.split()[0]]), 0.0, 6) for n in contenders}
@@ -60,10 +62,10 @@ def test_bytes_and_ratios(cpu, torch, times):
     workload = dataclasses.replace(COSINE, formulas=[cosine_similarity, cosine_embedding_loss])
     forward, both = run(cpu, workload)
     assert (forward.passes, both.passes, both.rejected) == (FORWARD, BOTH, {})
-    assert (forward.bytes_moved, both.bytes_moved) == (2 * 512 + 4, 5 * 512 + 8)
+    assert (forward.work.bytes_moved, both.work.bytes_moved) == (2 * 512 + 4, 5 * 512 + 8)
     assert (both.ratio("eager"), both.ratio("compiled")) == pytest.approx((6, 4))
     assert both.bandwidth == pytest.approx(2568e6)
-    assert both.share_of_copy == pytest.approx(2568e6 / ((3 * 512 + 8) / 5e-7))
+    assert both.share_of_copy == pytest.approx(2568e6 / (limits._LEAST_ON_CPU / 5e-7))
 
 
 def test_a_wrong_kernel_gets_no_time(cpu, times):
@@ -112,7 +114,7 @@ def test_a_compiler_that_fails_costs_only_its_column(cpu, torch, times, monkeypa
 def test_adamw_is_checked_on_both_sides(cpu, torch, times, monkeypatch):
     workload = adamw.AdamWWorkload([(3, 50), (7,)])
     (result,) = run(cpu, workload)
-    assert (result.rejected, result.bytes_moved) == ({}, 7 * 4 * 157)
+    assert (result.rejected, result.work.bytes_moved) == ({}, 7 * 4 * 157)
     assert result.ratio("eager") == pytest.approx(8)
 
     def without_decay(parameters, **settings):
@@ -157,7 +159,7 @@ def test_the_command_holds_results_to_their_floors(
     torch, times, tmp_path, capsys, seconds, outcome
 ):
     times["ours"], path = seconds, tmp_path / "figures.json"
-    status = command.main(["residual", "--match", " 256 ", "--json", str(path)])
+    status = main([*SMALL_ADD, "--strict", "--json", str(path)])
     assert status == (outcome == "missed")
     assert capsys.readouterr().out.rstrip().endswith(outcome)
     report = json.loads(path.read_text())
@@ -168,7 +170,7 @@ def test_the_command_holds_results_to_their_floors(
 def test_the_command_works_without_pytorch(times, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setattr(pytorch, "remove_page_faults", lambda: True)
-    assert command.main(["residual", "--match", " 256 "]) == 0
+    assert main(SMALL_ADD) == 0
     assert capsys.readouterr().out.rstrip().endswith("not measured")
 
 
@@ -183,6 +185,5 @@ def test_the_command_works_without_pytorch(times, monkeypatch, capsys):
     ],
 )
 def test_the_command_refuses_bad_arguments(arguments, message, capsys):
-    with pytest.raises(SystemExit):
-        command.main(arguments)
+    assert main(["bench", *arguments]) == 2
     assert message in capsys.readouterr().err

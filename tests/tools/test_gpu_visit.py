@@ -32,7 +32,7 @@ def test_every_step_runs_from_the_tree_and_leaves_a_log(visit, tmp_path):
     assert visit() == (0, dict.fromkeys(gpu_visit.STEPS, "passed"))
     logs = {name: (tmp_path / f"out/{name}.log").read_text() for name in gpu_visit.STEPS}
     assert f"ran -m mila_py info in {gpu_visit.ROOT}" in logs["info"]
-    assert f"ran -m benchmarks --device cuda --json {tmp_path}/out/" in logs["benchmark"]
+    assert f"ran -m mila_py bench --device cuda --json {tmp_path}/out/" in logs["benchmark"]
     for tool in gpu_visit.SANITIZERS:
         assert f"--tool {tool} --error-exitcode 1" in logs[tool]
         assert "ran -c import sys, cupy; cupy.cuda.set_allocator(None)" in logs[tool]
