@@ -39,8 +39,9 @@ def test_any_shape_and_alignment(ctx, vocab_size, width, shape, offset):
 
 
 def test_matches_torch(ctx, dtype):
-    op = make(ctx, 90, 24, dtype, scale=3.0)
-    assert_matches_torch(op, (3, 30), lambda ids, weight: 3 * functional.embedding(ids, weight))
+    config = TokenEmbeddingConfig(90, 24, embedding_scale=3.0, padding_id=0)  # The commonest id.
+    op = TokenEmbeddingOp(ctx, config, dtype)
+    assert_matches_torch(op, (3, 30), lambda ids, weight: 3 * functional.embedding(ids, weight, 0))
 
 
 def test_runs_that_end_at_and_around_the_ends_of_pieces(ctx):

@@ -40,6 +40,7 @@ class CpuTokenEmbeddingOp(TokenEmbeddingOp, CpuOperation):
             chunks,
             *runs,
             self._sums[:chunks],
+            self._padding_id,
             self.gradient("weight"),
             self.config.embedding_scale,
             self._flag,

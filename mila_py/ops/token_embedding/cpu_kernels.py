@@ -125,6 +125,7 @@ def backward(
     dy: Span,
     carried: Span,
     partials: Span,
+    padding_id: int,
     dweight: Span,
     scale: float,
     flag: Span,
@@ -135,7 +136,7 @@ def backward(
         key = keys[start]
         if key * width == len(dweight):
             flag[0] = 1
-        elif start == 0 or keys[start - 1] != key:
+        elif key != padding_id and (start == 0 or keys[start - 1] != key):
             n = _add_run(sums, width, piece, keys, places, dy, start)
             while n < tokens and keys[n] == key:
                 _add_row(sums, width, carried, n // piece - 1, n // piece)

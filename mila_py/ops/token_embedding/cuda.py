@@ -50,6 +50,7 @@ class CudaTokenEmbeddingOp(TokenEmbeddingOp, CudaOperation):
             output_grad.size,
             *runs,
             self.config.vocab_size,
+            self._padding_id,
             gradient,
             self.config.embedding_scale,
             self._flag,

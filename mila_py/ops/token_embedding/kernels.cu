@@ -57,12 +57,13 @@ __global__ void __launch_bounds__(512, 2)
 token_embedding_backward(i64 size, i64 width, unsigned tokens, unsigned piece,
                          const int* __restrict__ keys, const int* __restrict__ places,
                          const T* __restrict__ dy, const float* __restrict__ carried,
-                         int vocab_size, G* __restrict__ dweight, float scale, int* flag) {
+                         int vocab_size, int padding_id, G* __restrict__ dweight, float scale,
+                         int* flag) {
     constexpr int N = PACK<T, ALIGNED>;
     for_each_cell<N>(size, width, [&](Cell<N> cell) {
         const unsigned start = cell.row;
         const int key = keys[start];
-        if (start > 0 && keys[start - 1] == key) return;
+        if (key == padding_id || (start > 0 && keys[start - 1] == key)) return;
         if (key == vocab_size) {
             *flag = 1;
             return;

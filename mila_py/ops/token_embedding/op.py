@@ -26,10 +26,13 @@ PIECE = 64
 
 @dataclass(frozen=True)
 class TokenEmbeddingConfig:
+    """The row of `padding_id` is looked up like any other, but gets no gradient."""
+
     vocab_size: int
     embedding_dim: int
     _: KW_ONLY
     embedding_scale: float = 1.0
+    padding_id: int | None = None
 
     def __post_init__(self) -> None:
         check_int(self, "vocab_size", least=1)
@@ -39,6 +42,13 @@ class TokenEmbeddingConfig:
             raise ValueError(
                 f"TokenEmbeddingConfig: vocab_size must fit INT32, got {self.vocab_size}"
             )
+        if self.padding_id is not None:
+            check_int(self, "padding_id", least=0)
+            if self.padding_id >= self.vocab_size:
+                raise ValueError(
+                    f"TokenEmbeddingConfig: padding_id must be below the vocab_size, "
+                    f"{self.vocab_size}, got {self.padding_id}"
+                )
 
 
 class Listing(NamedTuple):
@@ -85,13 +95,18 @@ class TokenEmbeddingOp(UnaryOperation[TokenEmbeddingConfig]):
         self, inputs: Sequence[NDArray[Any]], parameters: Mapping[str, Array], output_grad: Array
     ) -> Mapping[str, Array]:
         weight, scale = parameters["weight"], self.config.embedding_scale
-        return {"weight": reference.backward(inputs[0], weight, output_grad, scale)}
+        counted = output_grad * np.expand_dims(inputs[0] != self._padding_id, -1)
+        return {"weight": reference.backward(inputs[0], weight, counted, scale)}
 
     def sample_inputs(self, rng: np.random.Generator, input_shape: Shape) -> Sequence[NDArray[Any]]:
         """As in text, a few ids are very common: here those at the two ends of the table."""
         size = self.config.vocab_size
         rank = np.minimum((size + 1) ** rng.random(input_shape) ** 2, size).astype(np.int32) - 1
         return [np.where(rng.random(input_shape) < 0.7, rank, size - 1 - rank)]
+
+    @property
+    def _padding_id(self) -> int:
+        return -1 if self.config.padding_id is None else self.config.padding_id
 
     def _build(self, build: BuildContext) -> None:
         size, width = self.config.vocab_size, self.config.embedding_dim
