@@ -41,7 +41,7 @@ __all__ = [
     "save",
 ]
 
-_SUBPACKAGES = ("nn", "ops", "optim", "testing", "tuning")
+_SUBPACKAGES = ("distributed", "models", "nn", "ops", "optim", "testing", "tuning")
 
 
 def __getattr__(name: str) -> ModuleType:
