@@ -1,0 +1,40 @@
+"""What CPU kernels are written with. Importing this imports Numba."""
+
+from mila_py.compute.cpu.jit import cpu_kernel, inline
+from mila_py.compute.cpu.lanes import (
+    LANES,
+    Lanes,
+    at_least,
+    at_most,
+    first_lanes,
+    max_lanes,
+    splat,
+    sqrt,
+    sum_lanes,
+    where,
+)
+from mila_py.compute.cpu.spans import Span, load, share, share_vectors, store
+from mila_py.compute.cpu.vector_math import exp, log, tanh
+
+__all__ = [
+    "LANES",
+    "Lanes",
+    "Span",
+    "at_least",
+    "at_most",
+    "cpu_kernel",
+    "exp",
+    "first_lanes",
+    "inline",
+    "load",
+    "log",
+    "max_lanes",
+    "share",
+    "share_vectors",
+    "splat",
+    "sqrt",
+    "store",
+    "sum_lanes",
+    "tanh",
+    "where",
+]
