@@ -20,11 +20,13 @@ def _cached(rows: int, tokens: int, width: int) -> BuildContext:
 _GROUPED = AttentionConfig(4, 16, num_kv_heads=2)
 _ODD = AttentionConfig(3, 5, num_kv_heads=1, causal=False, window=6, scale=0.3)
 _WINDOW = AttentionConfig(1, 72, window=100)
+_DROPPING = AttentionConfig(2, 8, num_kv_heads=1, window=9, dropout=0.3, seed=2**63 + 5)
 
 CASES = [
     Case("grouped", AttentionOp, _GROUPED, (2, 11, 128)),
     Case("long", AttentionOp, _WINDOW, (1, 150, 216)),
     Case("odd", AttentionOp, _ODD, (3, 25, 25), offset=1, prepare=_bind(lengths=[25, 0, 9])),
+    Case("dropout", AttentionOp, _DROPPING, (2, 41, 32), prepare=_bind(lengths=[41, 6])),
     Case("prefill", AttentionOp, _ODD, _cached(2, 7, 25), prepare=_bind(positions=[0, 83])),
     Case("decode", AttentionOp, _GROUPED, _cached(2, 1, 128), prepare=_bind(positions=[70, 0])),
 ]

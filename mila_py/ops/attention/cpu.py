@@ -2,6 +2,7 @@
 
 from mila_py.compute import BuildContext, CpuOperation, State
 from mila_py.ops.attention.op import AttentionOp
+from mila_py.ops.dropout.cpu import take_draw
 from mila_py.tensor import Tensor
 
 _FMAS_PER_ELEMENT = 16  # Multiply-adds done in the time that one element is streamed.
@@ -21,7 +22,7 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
             size = cpu_decoding.scratch_size(heads // kv_heads, head_dim)
             self._decoding = self._scratch("decoding", (self._chunks_for(rows, 1), size))
         if tokens > 1 or not self._capacity:
-            size = cpu_panels.scratch_size(keys, head_dim, self._trains)
+            size = cpu_panels.scratch_size(keys, head_dim, self._trains, bool(self.config.dropout))
             self._panels = self._scratch("panels", (chunks, size))
         if self._trains:
             parts = _parts(rows * kv_heads, chunks, _MOST_TASKS * chunks)
@@ -44,9 +45,13 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
             kernel(cpu_decoding.decode).launch(chunks, *arguments, self._decoding[:chunks])
             return
         parts = _parts(rows * self._heads[1], chunks, _MOST_TASKS * chunks)
+        draw, *keeping = self._dropping(state)
+        if draw:
+            take_draw(self.context, self._next, draw)
         kernel(cpu_kernels.forward).launch(
-            chunks, *arguments, state.get("statistics"), parts, self._panels[:chunks]
-        )
+            chunks, *arguments, draw or self._unbound, *keeping, state.get("statistics"), parts,
+            self._panels[:chunks],
+        )  # fmt: skip
 
     def _backward(
         self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
@@ -56,13 +61,14 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
         (rows, tokens, _), kernel = input.shape, self.context.kernel
         chunks, units = self._chunks_for(rows, tokens), rows * self._heads[1]
         parts = _parts(units, chunks, self._key_grads.shape[0])
+        draw, *keeping = self._dropped(state)
         common = (
             *self._sizes(input), self._extras.get("lengths", self._unbound),
             parts, self._key_grads, self._key_grads.shape[1], input_grad,
         )  # fmt: skip
         kernel(cpu_kernels.backward).launch(
-            chunks, *common, self._scale, input, output_grad, state["statistics"],
-            self._panels[:chunks],
+            chunks, *common, self._scale, input, output_grad, draw or self._unbound, *keeping,
+            state["statistics"], self._panels[:chunks],
         )  # fmt: skip
         if parts > 1:
             kernel(cpu_kernels.add_parts).launch(chunks, *common)

@@ -12,6 +12,7 @@ from mila_py.compute.cpu.spans import Span, load, prefetch, store
 from mila_py.ops.attention.cpu_call import Call, own, piece, place, routine
 from mila_py.ops.attention.cpu_panels import (
     PANEL,
+    Dropout,
     Sight,
     Work,
     attend,
@@ -110,12 +111,8 @@ def _take_keys(
 @routine
 def _look(call: Call, at: Queries, start: int, keys: int, work: Work) -> Sight:
     """What a panel sees of `keys` keys, if token 0 is key `start`. Spare lanes repeat the last."""
-    first_token = at.first // at.group
-    last_token, token, head = (
-        (at.first + at.count - 1) // at.group - first_token,
-        0,
-        at.first % at.group,
-    )
+    first_token, token, head = at.first // at.group, 0, at.first % at.group
+    last_token = (at.first + at.count - 1) // at.group - first_token
     for i in range(PANEL):
         work.tokens[i] = min(token, last_token)
         token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)
@@ -128,13 +125,12 @@ def _look(call: Call, at: Queries, start: int, keys: int, work: Work) -> Sight:
 def forward(
     chunk: int, chunks: int, rows: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
     back: int, ahead: int, capacity: int, lengths: Span, positions: Span, scale: float,
-    x: Span, keys: Span, y: Span, statistics: Span, parts: int, scratch: Span,
+    x: Span, keys: Span, y: Span, draw: Span, threshold: int, factor: float,
+    statistics: Span, parts: int, scratch: Span,
 ) -> None:  # fmt: skip
     """`keys` is the cache, or else `x` again."""
-    call, group = (
-        Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity),
-        heads // kv_heads,
-    )
+    call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity)
+    group = heads // kv_heads
     work = lay_out(own(scratch, chunk, chunks), capacity or tokens, head_dim)
     for task in range(chunk, rows * kv_heads * parts, chunks):
         unit, part = divmod(task, parts)
@@ -146,10 +142,12 @@ def forward(
             count = min(PANEL, queries - first)
             at = _in_input(call, row, kv_head, first, count)
             _take_panel(x, at, head_dim, scale, work.q, work.q_turned)
-            attend(work, _look(call, at, start - skipped, start + length - skipped, work))
+            sight = _look(call, at, start - skipped, start + length - skipped, work)
+            number = unit * tokens * group + first
+            attend(work, sight, Dropout(draw, threshold, factor, number))
             _give_panel(work, _in_output(call, row, kv_head, first, count), y)
             for i in range(count if statistics else 0):
-                query = unit * tokens * group + first + i
+                query = number + i
                 statistics[2 * query], statistics[2 * query + 1] = work.largest[i], work.total[i]
         if part == 0:
             padding = _in_output(call, row, kv_head, queries, tokens * group - queries)
@@ -174,13 +172,12 @@ def backward(
     chunk: int, chunks: int, rows: int, tokens: int, heads: int, kv_heads: int, head_dim: int,
     back: int, ahead: int, capacity: int, lengths: Span,
     parts: int, key_grads: Span, slot_size: int, dx: Span,
-    scale: float, x: Span, dy: Span, statistics: Span, scratch: Span,
+    scale: float, x: Span, dy: Span, draw: Span, threshold: int, factor: float,
+    statistics: Span, scratch: Span,
 ) -> None:  # fmt: skip
     """With several `parts`, each leaves its dk and dv in a slot of `key_grads` for `add_parts`."""
-    call, group = (
-        Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity),
-        heads // kv_heads,
-    )
+    call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity)
+    group = heads // kv_heads
     work, size = lay_out(own(scratch, chunk, chunks), tokens, head_dim), tokens * padded(head_dim)
     for task in range(chunk, rows * kv_heads * parts, chunks):
         unit, part = divmod(task, parts)
@@ -191,17 +188,19 @@ def backward(
         _take_keys(call, x, row, kv_head, 0, length, work)
         for first in range(part * PANEL, length * group, parts * PANEL):
             count = min(PANEL, length * group - first)
-            at, merged = (
-                _in_input(call, row, kv_head, first, count),
-                _in_output(call, row, kv_head, first, count),
-            )
+            at = _in_input(call, row, kv_head, first, count)
+            merged = _in_output(call, row, kv_head, first, count)
             _take_panel(x, at, head_dim, scale, work.q, work.q_turned)
             _take_panel(dy, merged, head_dim, 1, work.dy, work.dy_turned)
+            number = unit * tokens * group + first
             for i in range(PANEL):
-                query = unit * tokens * group + first + min(i, count - 1)
+                query = number + min(i, count - 1)
                 work.largest[i], work.total[i] = statistics[2 * query], statistics[2 * query + 1]
-            sight = _look(call, at, 0, length, work)
-            differentiate(work, sight, count, grads, piece(grads, size, size))
+            sight, dropout = (
+                _look(call, at, 0, length, work),
+                Dropout(draw, threshold, factor, number),
+            )
+            differentiate(work, sight, dropout, count, grads, piece(grads, size, size))
             for i in range(PANEL):
                 work.total[i] = scale
             _give_panel(work, at, dx)

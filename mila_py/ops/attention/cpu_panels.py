@@ -11,7 +11,16 @@ import math
 from typing import NamedTuple
 
 from mila_py.compute.cpu.jit import inline
-from mila_py.compute.cpu.lanes import LANES, Lanes, at_least, from_bits, splat, to_bits, where
+from mila_py.compute.cpu.lanes import (
+    LANES,
+    Lanes,
+    at_least,
+    from_bits,
+    lane_numbers,
+    splat,
+    to_bits,
+    where,
+)
 from mila_py.compute.cpu.products.tiles import (
     SQUARE,
     TILE_COLUMNS,
@@ -23,6 +32,7 @@ from mila_py.compute.cpu.products.tiles import (
 )
 from mila_py.compute.cpu.spans import Span, address_of, load, store
 from mila_py.ops.attention.cpu_call import piece, routine
+from mila_py.ops.dropout.cpu_kernels import philox
 
 PANEL = TILE_COLUMNS
 LOWEST = -3.4028234e38  # Where a running maximum starts. From −∞, a masked score would give NaN.
@@ -48,6 +58,14 @@ class Work(NamedTuple):
     v: Span
     p: Span
     dp: Span
+    factors: Span  # Dropout's, for one block of keys.
+
+
+class Dropout(NamedTuple):
+    draw: Span  # Empty if nothing is dropped.
+    threshold: int
+    factor: float
+    first_query: int  # The panel's, among all of the call's.
 
 
 class Sight(NamedTuple):
@@ -66,9 +84,9 @@ def padded(head_dim: int) -> int:
     return (head_dim + PANEL - 1) // PANEL * PANEL
 
 
-def scratch_size(keys: int, head_dim: int, trains: bool) -> int:
+def scratch_size(keys: int, head_dim: int, trains: bool, drops: bool) -> int:
     """The floats that `lay_out` takes."""
-    scores = 2 * keys if trains else _BLOCK
+    scores = 2 * keys + drops * _BLOCK if trains else _BLOCK
     return (4 + 5 * padded(head_dim) + scores) * PANEL + 2 * keys * padded(head_dim)
 
 
@@ -85,6 +103,7 @@ def lay_out(scratch: Span, keys: int, head_dim: int) -> Work:
         piece(scratch, at + 4 * rows, rows),
         piece(scratch, at + 5 * rows, held), piece(scratch, at + 5 * rows + held, held),
         piece(scratch, scores, keys * PANEL), piece(scratch, scores + keys * PANEL, keys * PANEL),
+        piece(scratch, scores + 2 * keys * PANEL, _BLOCK * PANEL),
     )  # fmt: skip
 
 
@@ -179,7 +198,26 @@ def _hide(
 
 
 @routine
-def attend(work: Work, sight: Sight) -> None:
+def _draw_factors(dropout: Dropout, key: int, count: int, factors: Span) -> None:
+    for group in range(key // 4, (key + count + 3) // 4):
+        for lane in range(0, PANEL, LANES):
+            queries, j = lane_numbers() + (dropout.first_query + lane), 4 * group - key
+            for words in philox((queries & 0) + group, queries, dropout.draw):
+                if 0 <= j < count:
+                    factor = where(words >= dropout.threshold, dropout.factor, 0.0)
+                    store(factors, j * PANEL + lane, LANES, factor)
+                j += 1
+
+
+@routine
+def _times(target: Span, to: int, source: Span, at: int, count: int) -> None:
+    """Multiply the scores of `count` keys by others."""
+    for i in range(0, count * PANEL, LANES):
+        store(target, to + i, LANES, load(target, to + i, LANES) * load(source, at + i, LANES))
+
+
+@routine
+def attend(work: Work, sight: Sight, dropout: Dropout) -> None:
     """From `q_turned`, fill `sums`, `largest` and `total`. The output is `sums` times `total`."""
     size, p = work.head_dim, work.p
     clear(work.sums, len(work.sums))
@@ -204,13 +242,18 @@ def attend(work: Work, sight: Sight) -> None:
             for d in range(size):
                 at = d * PANEL + lane
                 store(work.sums, at, LANES, shrink * load(work.sums, at, LANES))
+        if dropout.draw:
+            _draw_factors(dropout, key, count, work.factors)
+            _times(p, 0, work.factors, 0, count)
         _mix(size, work.v, key, count, address_of(p, 0), work.sums)
     for lane in range(0, PANEL, LANES):
         store(work.total, lane, LANES, 1.0 / load(work.total, lane, LANES))
 
 
 @routine
-def differentiate(work: Work, sight: Sight, queries: int, dk: Span, dv: Span) -> None:
+def differentiate(
+    work: Work, sight: Sight, dropout: Dropout, queries: int, dk: Span, dv: Span
+) -> None:
     """Add to `dk` and `dv`, and leave the gradient of the scaled queries in `sums`.
 
     ds = p · (dp − Σ p · dp). Keeping p and dp for all of the panel's keys gives that sum at no
@@ -224,6 +267,9 @@ def differentiate(work: Work, sight: Sight, queries: int, dk: Span, dv: Span) ->
         _dots(size, work.k, key, count, work.q_turned, p, at)
         _hide(sight, work.tokens, key, count, p, at, -math.inf)
         _dots(size, work.v, key, count, work.dy_turned, dp, at)
+        if dropout.draw:
+            _draw_factors(dropout, key, count, work.factors)
+            _times(dp, at, work.factors, 0, count)
         for lane in range(0, PANEL, LANES):
             largest, share = load(work.largest, lane, LANES), load(work.total, lane, LANES)
             mean = splat(0)
@@ -233,7 +279,11 @@ def differentiate(work: Work, sight: Sight, queries: int, dk: Span, dv: Span) ->
                 store(p, to, LANES, value)
                 mean += value * load(dp, to, LANES)
             store(work.mean, lane, LANES, mean + load(work.mean, lane, LANES))
-        _spread(size, queries, address_of(p, at), work.dy, dv, key, count)
+        weights = address_of(p, at)
+        if dropout.draw:
+            _times(work.factors, 0, p, at, count)
+            weights = address_of(work.factors, 0)
+        _spread(size, queries, weights, work.dy, dv, key, count)
     # Backwards, so that the blocks that are still in cache come first.
     for key in range(
         sight.first + (sight.stop - sight.first - 1) // _BLOCK * _BLOCK, sight.first - 1, -_BLOCK

@@ -13,6 +13,7 @@ from mila_py.compute import BuildContext, CudaOperation, State
 from mila_py.compute.cuda.cublas import LARGEST_SIZE, Matrix
 from mila_py.compute.cuda.launcher import PACK_BYTES
 from mila_py.ops.attention.op import AttentionOp
+from mila_py.ops.dropout.cuda import take_draw
 from mila_py.tensor import Tensor, TensorDataType
 
 KERNELS = Path(__file__).with_name("kernels.cu")
@@ -107,14 +108,17 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
                 self._decode(input, output)
                 return
         work, statistics = self._work, state.get("statistics") or self._work["statistics"]
+        draw, threshold, factor = self._dropping(state)
+        if draw:
+            take_draw(self.context, self._next, draw)
         self._gather_input(input)
         for tile in self._tiles(input):
-            gemm, p = self._cublas.gemm, tile.of_scores(work["p"])
             self._score(tile)
-            self._launch_tile(
-                "attention_softmax", input, tile, work["scores"], work["p"], statistics
-            )
-            gemm(p, tile.of_keys(work["v"]), tile.of_queries(work["sums"]), batches=len(tile.units))
+            tensors = work["scores"], work["p"], statistics
+            self._launch_tile("attention_softmax", input, tile, draw, threshold, *tensors)
+            p, v = tile.of_scores(work["p"]), tile.of_keys(work["v"])
+            sums = tile.of_queries(work["sums"])
+            self._cublas.gemm(p, v, sums, alpha=factor, batches=len(tile.units))
         self._scatter(input, work["sums"], output, 0, self._heads[0], input.shape[1], statistics)
 
     def _backward(
@@ -123,7 +127,7 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
         if input_grad is None:
             return
         (rows, tokens, _), (heads, kv_heads, _), work = input.shape, self._heads, self._work
-        slots = self._slots(tokens, 0)
+        slots, (draw, threshold, factor) = self._slots(tokens, 0), self._dropped(state)
         self._gather_input(input)
         self._gather(input, output_grad, 0, heads, tokens, work["dy"])
         for name in ("dk", "dv"):
@@ -134,12 +138,10 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
             p, dp, ds = (tile.of_scores(work[name]) for name in ("p", "dp", "ds"))
             gemm, batches = self._cublas.gemm, len(tile.units)
             self._score(tile)
-            gemm(dy, v.T, dp, batches=batches)
-            tensors = [work[name] for name in ("scores", "dp", "p", "ds")]
-            self._launch_tile(
-                "attention_softmax_backward", input, tile, *tensors, state["statistics"]
-            )
-            gemm(p.T, dy, dv, beta=1.0, batches=batches)
+            gemm(dy, v.T, dp, alpha=factor, batches=batches)
+            tensors = *(work[name] for name in ("scores", "dp", "p", "ds")), state["statistics"]
+            self._launch_tile("attention_softmax_backward", input, tile, draw, threshold, *tensors)
+            gemm(p.T, dy, dv, alpha=factor, beta=1.0, batches=batches)
             gemm(ds, k, dq, alpha=self._scale, batches=batches)
             gemm(ds.T, q, dk, alpha=self._scale, beta=1.0, batches=batches)
         self._scatter(input, work["sums"], input_grad, 0, heads, tokens)
@@ -182,12 +184,14 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
         scores = tile.of_scores(self._work["scores"])
         self._cublas.gemm(q, k.T, scores, alpha=self._scale, batches=len(tile.units))
 
-    def _launch_tile(self, name: str, input: Tensor, tile: _Tile, *tensors: Tensor) -> None:
+    def _launch_tile(
+        self, name: str, input: Tensor, tile: _Tile, draw: Tensor | None, *arguments: Any
+    ) -> None:
         """A warp for each query."""
         units, queries, keys = tile[:3]
-        self.context.kernel(KERNELS, name, self.data_type).launch(
+        self.context.kernel(KERNELS, name, self.data_type, draw is not None).launch(
             (_ceil(len(queries), _WARPS), len(units)), (_WARP, _WARPS), *self._call(input),
-            units.start, queries.start, len(queries), keys.start, len(keys), *tensors,
+            units.start, queries.start, len(queries), keys.start, len(keys), draw, *arguments,
         )  # fmt: skip
 
     # Moving heads

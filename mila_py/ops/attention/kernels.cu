@@ -1,6 +1,8 @@
 // The softmax between attention's products, on a tile of [units, queries, keys] scores.
 // A warp serves one query, and reads its row a second time from cache. In FP32 the results take
-// the place of the scores.
+// the place of the scores. Dropout only zeroes weights here: the products apply its factor, which
+// could take them beyond FP16's range.
+#include "../dropout/philox.cuh"
 #include "call.cuh"
 
 template <int N> struct Query {
@@ -22,11 +24,12 @@ template <int N> struct Query {
     }
 
     INLINE bool is_padding() const { return first == stop; }
+    INLINE bool is_hidden(int pack) const { return (pack + 1) * N <= first || pack * N >= stop; }
     INLINE i64 at(int pack) const { return (row + pack) * N; }
 
     // A pack of the row, with `blank` in place of what the query does not see.
     INLINE Vec<N> seen(const float* tile, int pack, float blank) const {
-        if ((pack + 1) * N <= first || pack * N >= stop) return blank;
+        if (is_hidden(pack)) return blank;
         Vec<N> value = load<N>(tile + at(pack));
         UNROLL for (int i = 0; i < N; ++i)
             if (pack * N + i < first || pack * N + i >= stop) value[i] = blank;
@@ -36,16 +39,29 @@ template <int N> struct Query {
     INLINE Vec<N> weights(const float* scores, int pack, float largest) const {
         return map([=](float s) { return __expf(s - largest); }, seen(scores, pack, -infinity()));
     }
+
+    // 1 for the weights of a pack that dropout keeps, and 0 for the others. See reference.py.
+    INLINE Vec<N> kept(const unsigned* draw, unsigned threshold, int first_key, int pack) const {
+        Vec<N> result = 0.f;
+        if (is_hidden(pack)) return result;
+        UNROLL for (int i = 0; i < N; i += 4) {
+            const u64 group = u64(number) << 32 | unsigned(first_key + pack * N + i) / 4;
+            const uint4 w = philox(group, read_draw(draw));
+            result[i] = w.x >= threshold, result[i + 1] = w.y >= threshold;
+            result[i + 2] = w.z >= threshold, result[i + 3] = w.w >= threshold;
+        }
+        return result;
+    }
 };
 
 // The weights are left undivided, so that in a long row they stay within FP16's range.
-// variants: T
-template <class T>
+// variants: T; DROPS=false|true
+template <class T, bool DROPS>
 __global__ void __launch_bounds__(THREADS, 8)
 attention_softmax(int tokens, int heads, int kv_heads, int head_dim, int width, int back, int ahead,
                   int capacity, const int* lengths, const int* positions, int first_unit,
-                  int first_query, int queries, int first_key, int keys, const float* scores, T* p,
-                  float* statistics) {
+                  int first_query, int queries, int first_key, int keys, const unsigned* draw,
+                  unsigned threshold, const float* scores, T* p, float* statistics) {
     constexpr int N = PACK<T, true>;
     if (blockIdx.x * WARPS + threadIdx.y >= queries) return;
     const Query<N> query(THIS_CALL, first_unit + blockIdx.y, first_query, queries, first_key, keys);
@@ -56,8 +72,9 @@ attention_softmax(int tokens, int heads, int kv_heads, int head_dim, int width, 
     }
     largest = across_warp(largest, Larger());
     for (int pack = threadIdx.x; pack < query.packs; pack += WARP) {
-        const Vec<N> value = query.weights(scores, pack, largest[0]);
+        Vec<N> value = query.weights(scores, pack, largest[0]);
         total += sum(value);
+        if (DROPS) value *= query.kept(draw, threshold, first_key, pack);
         store(p + query.at(pack), value);
     }
     total = across_warp(total, Add());
@@ -68,26 +85,31 @@ attention_softmax(int tokens, int heads, int kv_heads, int head_dim, int width, 
 }
 
 // ds = p · (dp − Σ p · dp). The tile holds whole rows, so that sum needs no cached output.
-// variants: T
-template <class T>
+// variants: T; DROPS=false|true
+template <class T, bool DROPS>
 __global__ void __launch_bounds__(THREADS, 8)
 attention_softmax_backward(int tokens, int heads, int kv_heads, int head_dim, int width, int back,
                            int ahead, int capacity, const int* lengths, const int* positions,
                            int first_unit, int first_query, int queries, int first_key, int keys,
-                           const float* scores, const float* dp, T* p, T* ds,
-                           const float* statistics) {
+                           const unsigned* draw, unsigned threshold, const float* scores,
+                           const float* dp, T* p, T* ds, const float* statistics) {
     constexpr int N = PACK<T, true>;
     if (blockIdx.x * WARPS + threadIdx.y >= queries) return;
     const Query<N> query(THIS_CALL, first_unit + blockIdx.y, first_query, queries, first_key, keys);
     const float largest = statistics[2 * query.number], share = statistics[2 * query.number + 1];
+    const auto kept = [&](int pack) {
+        return DROPS ? query.kept(draw, threshold, first_key, pack) : Vec<N>(1.f);
+    };
     Vec<1> mean = 0.f;
-    for (int pack = threadIdx.x; pack < query.packs; pack += WARP)
-        mean = dot(query.weights(scores, pack, largest) * share, query.seen(dp, pack, 0.f), mean[0]);
+    for (int pack = threadIdx.x; pack < query.packs; pack += WARP) {
+        const Vec<N> slope = query.seen(dp, pack, 0.f) * kept(pack);
+        mean = dot(query.weights(scores, pack, largest) * share, slope, mean[0]);
+    }
     mean = across_warp(mean, Add());
     for (int pack = threadIdx.x; pack < query.packs; pack += WARP) {
-        const Vec<N> value = query.weights(scores, pack, largest) * share;
-        const Vec<N> slope = query.seen(dp, pack, 0.f) - mean[0];
-        store(p + query.at(pack), value);
+        const Vec<N> mask = kept(pack), value = query.weights(scores, pack, largest) * share;
+        const Vec<N> slope = query.seen(dp, pack, 0.f) * mask - mean[0];
+        store(p + query.at(pack), value * mask);
         store(ds + query.at(pack), value * slope);
     }
 }

@@ -7,12 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from mila_py.compute import BuildContext, Extent, SequenceOperation, TensorSpec
+from mila_py.compute import (
+    BuildContext,
+    ExecutionContext,
+    Extent,
+    SequenceOperation,
+    State,
+    TensorSpec,
+)
 from mila_py.compute.config_checks import check_bool, check_float, check_int
 from mila_py.compute.specs import Array, Cost
 from mila_py.ops.attention import reference
-from mila_py.ops.dropout.draws import check_seed
+from mila_py.ops.dropout.draws import DRAW, DrawingOperation, check_seed
+from mila_py.ops.dropout.reference import threshold_and_scale
 from mila_py.tensor import Shape, Tensor
+from mila_py.tensor.data_type import DataTypeLike
 
 LARGEST_HEAD = 256
 _MOST_TOKENS = 2**29  # So that a position plus a window and a call's tokens fits an INT32.
@@ -62,11 +71,12 @@ class AttentionConfig:
         check_seed(self)
 
 
-class AttentionOp(SequenceOperation[AttentionConfig]):
+class AttentionOp(DrawingOperation[AttentionConfig], SequenceOperation[AttentionConfig]):
     """softmax(scale · Q Kᵀ) V for each head, from [B, T, Q‖K‖V] to [B, T, num_heads · head_dim].
 
     Neighbouring query heads share a key and value head. Padding is never read: its outputs and
-    gradients are 0. Forward caches two floats for each query and head.
+    gradients are 0. Forward caches two floats for each query and head. Dropout's mask is
+    not stored: backward makes it again from the cached `draw`, as `DropoutOp` does.
 
     Built with a `cache_length`, forward stores row b's valid keys and values from `positions[b]`
     on, and the queries also see what earlier calls stored before that. The op keeps no position
@@ -76,6 +86,13 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
 
     rounds_intermediates = True
     _cache: Tensor | None = None  # [B, key heads then value heads, cache_length, width]
+
+    def __init__(
+        self, context: ExecutionContext, config: AttentionConfig, dtype: DataTypeLike = "fp32"
+    ) -> None:
+        super().__init__(context, config, dtype)
+        if config.dropout:
+            self._start_draws(config.seed)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.config.num_heads * self.config.head_dim)
@@ -93,7 +110,8 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
     def state_specs(self, input_shape: Shape) -> Sequence[TensorSpec]:
         # The largest score and the reciprocal of the sum of weights. Folded into one logarithm,
         # the sum would be lost beside a large score.
-        return [TensorSpec("statistics", (math.prod(input_shape[:2]) * self.config.num_heads, 2))]
+        queries = math.prod(input_shape[:2]) * self.config.num_heads
+        return [TensorSpec("statistics", (queries, 2)), *([DRAW] if self.config.dropout else [])]
 
     def cost(self, input_shape: Shape) -> Cost:
         """Two products forward and four backward, over the pairs that a call's own tokens form."""
@@ -115,10 +133,10 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
     ) -> Mapping[str, Array]:
         (x,) = inputs
         dx = np.zeros(x.shape)
-        for places, (q, k, v, seen, scale) in self._each_head(x):
-            grads = reference.backward(q, k, v, seen, scale, output_grad[places[0]])
+        for places, operands in self._each_head(x):
+            grads = reference.backward(*operands, output_grad[places[0]])
             for place, grad in zip(places, grads, strict=True):
-                dx[place] += grad[-len(q) :]
+                dx[place] += grad[-len(operands[0]) :]
         return {"input": dx}
 
     def _own_tensors(self) -> list[Tensor]:
@@ -129,10 +147,11 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
         heads, kv_heads, size = self._heads
         bound = {name: tensor.numpy() for name, tensor in self._extras.items()}
         cache = self._cache.numpy() if self._cache and "positions" in bound else None
+        group, draw = heads // kv_heads, self._next_draw()
         for b, row in enumerate(x):
             length = min(len(row), bound["lengths"][b]) if "lengths" in bound else len(row)
             for head in range(heads if length > 0 else 0):
-                shared = head // (heads // kv_heads)
+                shared = head // group
                 starts = [size * n for n in (head, heads + shared, heads + kv_heads + shared)]
                 places = [np.s_[b, :length, start : start + size] for start in starts]
                 q, k, v = (x[place] for place in places)
@@ -140,7 +159,22 @@ class AttentionOp(SequenceOperation[AttentionConfig]):
                     past = cache[b, shared::kv_heads, : bound["positions"][b], :size]
                     k, v = (np.vstack([past[n].astype(float), new]) for n, new in enumerate((k, v)))
                 seen = reference.visible(len(q), len(k), self.config.causal, self.config.window)
-                yield places, (q, k, v, seen, self._scale)
+                factors = np.ones(())
+                if draw:
+                    first = (b * kv_heads + shared) * len(row) * group + head % group
+                    numbers = range(first, first + length * group, group)
+                    factors = reference.dropout_factors(numbers, len(k), self.config.dropout, *draw)
+                yield places, (q, k, v, seen, self._scale, factors)
+
+    def _dropping(self, state: State) -> tuple[Tensor | None, int, float]:
+        """A call's draw, the least word that keeps a weight, and a kept one's factor."""
+        if self.config.dropout and not self.is_eval_mode:
+            return state["draw"], *threshold_and_scale(self.config.dropout)
+        return None, 0, 1.0
+
+    def _dropped(self, state: State) -> tuple[Tensor | None, int, float]:
+        """As `_dropping`, for backward. Its forward trained, whatever the mode is by now."""
+        return state.get("draw"), *threshold_and_scale(self.config.dropout)
 
     @property
     def _heads(self) -> tuple[int, int, int]:

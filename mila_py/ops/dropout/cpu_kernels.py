@@ -70,15 +70,22 @@ def _emit_interleave(context: Any, builder: Any, signature: Any, values: Any) ->
 
 
 @inline
-def _philox(group: int, draw: Span) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """The words, in order, of `LANES` groups from `group` on, which is a multiple of `LANES`."""
+def philox(low: Lanes, high: Lanes, draw: Span) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """The four words of each lane's group, whose number has these `low` and `high` words."""
     zero = lane_numbers() & 0
-    a, b, c, d = lane_numbers() + group, zero + (group >> 32), zero + draw[2], zero + draw[3]
+    a, b, c, d = low, high, zero + draw[2], zero + draw[3]
     for n in range(ROUNDS):
         p_high, p_low = _multiply(a, MULTIPLIERS[0])
         q_high, q_low = _multiply(c, MULTIPLIERS[1])
         a, b = q_high ^ b ^ (draw[0] + n * KEY_STEPS[0]), q_low
         c, d = p_high ^ d ^ (draw[1] + n * KEY_STEPS[1]), p_low
+    return a, b, c, d
+
+
+@inline
+def _in_order(group: int, draw: Span) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """The words of `LANES` groups from `group` on, which is a multiple of `LANES`."""
+    a, b, c, d = philox(lane_numbers() + group, (lane_numbers() & 0) + (group >> 32), draw)
     even, odd = _interleave(a, c), _interleave(b, d)
     return _interleave(even[0], odd[0]) + _interleave(even[1], odd[1])
 
@@ -99,7 +106,7 @@ def drop(
     first, last = share(-(-len(x) // _BLOCK), chunk, chunks)
     for block in range(first, last):
         i = block * _BLOCK
-        for words in _philox(block * LANES, draw):
+        for words in _in_order(block * LANES, draw):
             prefetch(x, i + _AHEAD)
             store(y, i, len(x) - i, load(x, i, len(x) - i) * where(words >= threshold, scale, 0.0))
             i += LANES

@@ -1,16 +1,6 @@
 // Dropout. See reference.py for the mask.
 #include "elementwise.cuh"
-
-// A draw is the seed's two words and then the counter's.
-INLINE uint4 philox(u64 group, uint4 draw) {
-    uint4 w = make_uint4(group, group >> 32, draw.z, draw.w);
-    UNROLL for (unsigned n = 0; n < 10; ++n) {
-        const u64 p = u64(w.x) * 0xD2511F53u, q = u64(w.z) * 0xCD9E8D57u;
-        w = make_uint4(unsigned(q >> 32) ^ w.y ^ (draw.x + n * 0x9E3779B9u), q,
-                       unsigned(p >> 32) ^ w.w ^ (draw.y + n * 0xBB67AE85u), p);
-    }
-    return w;
-}
+#include "philox.cuh"
 
 // `scale` for the elements that are kept, and 0 for the others.
 template <int N> INLINE Vec<N> factors(At<N> at, uint4 draw, unsigned threshold, float scale) {
@@ -37,7 +27,7 @@ template <class T, bool ALIGNED>
 __global__ void __launch_bounds__(512, 2)
 dropout_drop(i64 size, unsigned threshold, float scale, const unsigned* __restrict__ words,
              const T* x, T* y) {
-    const uint4 draw = *reinterpret_cast<const uint4*>(words);
+    const uint4 draw = read_draw(words);
     for_each_pack<PACK<T, ALIGNED>>(size, [&](auto at) {
         at.store(y, at.load(x) * factors(at, draw, threshold, scale));
     });
