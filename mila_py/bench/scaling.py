@@ -10,7 +10,7 @@ from typing import Any
 from mila_py.bench.engine import run
 from mila_py.bench.result import Result
 from mila_py.bench.table import figure
-from mila_py.bench.workload import BOTH, OURS, OpWorkload
+from mila_py.bench.workload import BOTH, FORWARD, OURS, OpWorkload
 from mila_py.bench.workloads import workload_names, workloads_of
 from mila_py.compute import ExecutionContext, Operation, SequenceOperation
 from mila_py.tensor import Shape
@@ -101,9 +101,11 @@ def grow(context: ExecutionContext, name: str, dtype: str, seconds: float) -> Gr
         ((w.config, w.shape) for w in listed if isinstance(w, OpWorkload)),
         (case.config, case.input_shape),
     )
-    small, large = _two_shapes(case.op_class(context, config, dtype), shape)
+    op = case.op_class(context, config, dtype)
+    small, large = _two_shapes(op, shape)
+    passes = BOTH if op.output_type.is_floating else FORWARD
     workload = OpWorkload(
-        case.op_class, config, small, (), dtype=dtype, passes=(BOTH,), peak_memory=True
+        case.op_class, config, small, (), dtype=dtype, passes=(passes,), peak_memory=True
     )
     first, second = (
         list(run(context, dataclasses.replace(workload, shape=each), seconds=seconds, peers=False))

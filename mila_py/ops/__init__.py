@@ -40,6 +40,7 @@ from mila_py.ops.rope import (
     RopeConfig,
     RopeOp,
 )
+from mila_py.ops.sampling import CpuSamplingOp, CudaSamplingOp, SamplingConfig, SamplingOp
 from mila_py.ops.softmax import CpuSoftmaxOp, CudaSoftmaxOp, SoftmaxConfig, SoftmaxOp
 from mila_py.ops.token_embedding import (
     CpuTokenEmbeddingOp,
@@ -68,6 +69,7 @@ __all__ = [
     "CpuResidualOp",
     "CpuRmsNormOp",
     "CpuRopeOp",
+    "CpuSamplingOp",
     "CpuSoftmaxOp",
     "CpuTokenEmbeddingOp",
     "CrossEntropyConfig",
@@ -85,6 +87,7 @@ __all__ = [
     "CudaResidualOp",
     "CudaRmsNormOp",
     "CudaRopeOp",
+    "CudaSamplingOp",
     "CudaSoftmaxOp",
     "CudaTokenEmbeddingOp",
     "DropoutConfig",
@@ -107,6 +110,8 @@ __all__ = [
     "RmsNormOp",
     "RopeConfig",
     "RopeOp",
+    "SamplingConfig",
+    "SamplingOp",
     "SoftmaxConfig",
     "SoftmaxOp",
     "TokenEmbeddingConfig",

@@ -22,12 +22,15 @@ def assert_close(
 ) -> None:
     """Raise AssertionError unless `actual` is `expected`, computed in FP32 and rounded once.
 
-    NaN and infinity must match exactly. `least_scale` is the size of the terms, for a result that
-    may cancel to nothing. `rounded_to` allows for intermediates that were stored in that type.
+    Integers, NaN and infinity must match exactly. `least_scale` is the size of the terms, for a
+    result that may cancel to nothing. `rounded_to` allows for intermediates stored in that type.
     """
     wanted = np.asarray(expected, np.float64)
     if actual.shape != wanted.shape:
         raise AssertionError(f"{what} has shape {actual.shape}, expected {wanted.shape}")
+    if actual.dtype.kind == "i":
+        np.testing.assert_array_equal(actual, wanted, f"{what} is wrong")
+        return
     storage = ml_dtypes.finfo(actual.dtype)
     got, finite = actual.astype(np.float64), np.isfinite(wanted)
     share = ARITHMETIC

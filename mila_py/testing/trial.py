@@ -93,7 +93,7 @@ class Trial:
         self.input_grads = {
             name: self._place(f"{name}_grad", tensor.shape, tensor.dtype)
             for name, tensor in self.inputs.items()
-            if tensor.dtype.is_floating
+            if tensor.dtype.is_floating and op.output_type.is_floating
         }
 
     def _place(self, name: str, shape: Shape, dtype: TensorDataType, guard: bool = True) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 def nan_like(ctx, shape, dtype):
     tensor = ctx.empty(shape, dtype)
-    tensor.fill(np.nan)
+    tensor.fill(np.nan if tensor.dtype.is_floating else -1)
     return tensor
 
 

@@ -18,10 +18,28 @@ def trial(ctx, plain_case):
     return Trial(plain_case.make(ctx, "fp32"), plain_case.shape)
 
 
+@pytest.fixture
+def with_backward(trial):
+    if not trial.op._trains:
+        pytest.skip("the op has no backward")
+
+
 def arguments_of(trial):
     inputs = list(trial.inputs.values())
     grads = [trial.input_grads.get(name) for name in trial.inputs]
     return [*inputs, trial.output], [*inputs, trial.output_grad, *grads]
+
+
+def passes(trial):
+    """Forward and, unless the op has none, backward: each with its arguments."""
+    calls = zip((trial.op.forward, trial.op.backward), arguments_of(trial), strict=True)
+    return list(calls)[: 1 + trial.op._trains]
+
+
+def step(trial):
+    trial.forward()
+    if trial.op._trains:
+        trial.backward()
 
 
 def first_rows(tensors, count):
@@ -77,7 +95,8 @@ def test_calls_need_a_build_and_parameters(ctx, plain_case, trial):
     op, (forward, backward) = plain_case.op_class(ctx, plain_case.config), arguments_of(trial)
     assert not op.is_built and not op.isBuilt() and op.getStateMemorySize() == 0
     refused(trial, RuntimeError, "is not built", op.forward, *forward)
-    refused(trial, RuntimeError, "is not built", op.backward, *backward)
+    cause = "is not built" if trial.op._trains else "has no gradient"
+    refused(trial, RuntimeError, cause, op.backward, *backward)
     refused(trial, RuntimeError, "is not built", op.new_state)
     refused(trial, TypeError, "shape must be an int or a sequence", op.build, "3x4")
     refused(trial, ValueError, "sizes of at least 0", op.build, (-1, 4))
@@ -93,10 +112,9 @@ def test_calls_need_a_build_and_parameters(ctx, plain_case, trial):
 
 
 def test_bad_arguments_even_after_a_good_call(ctx, cpu, cuda, trial):
-    trial.forward()
-    trial.backward()
+    step(trial)
     elsewhere = cuda if ctx is cpu else cpu
-    for call, good in zip((trial.op.forward, trial.op.backward), arguments_of(trial), strict=True):
+    for call, good in passes(trial):
         for position, tensor in enumerate(good):
             if tensor is None:
                 continue
@@ -129,18 +147,16 @@ def test_fewer_rows_than_built(ctx, plain_case):
     parameters = {name: trial.host(tensor) for name, tensor in trial.parameters.items()}
     expected = op.reference(host, parameters)
     gradients = op.reference_gradients(host, parameters, trial.host(trial.output_grad))
-    trial.forward()
-    trial.backward()
+    step(trial)
     assert_close(forward[-1].numpy(), expected)
     for name, grad in (trial.input_grads | trial.gradients).items():
         assert_close(grad.numpy(), np.reshape(gradients[name], grad.shape), name)
 
 
 def test_an_empty_batch_changes_nothing_and_the_next_call_works(trial):
-    forward, backward = (first_rows(tensors, 0) for tensors in arguments_of(trial))
     before = results(trial)
-    trial.op.forward(*forward)
-    trial.op.backward(*backward)
+    for call, tensors in passes(trial):
+        call(*first_rows(tensors, 0))
     if not trial.output.ndim:
         assert trial.output.item() == 0
     assert results(trial)[not trial.output.ndim :] == before[not trial.output.ndim :]
@@ -149,7 +165,7 @@ def test_an_empty_batch_changes_nothing_and_the_next_call_works(trial):
 
 def test_overlap_is_refused(ctx, trial):
     trial.forward()
-    for call, good in zip((trial.op.forward, trial.op.backward), arguments_of(trial), strict=True):
+    for call, good in passes(trial):
         # The last tensor is written; the one that precedes the written ones is read.
         written = max(n for n, tensor in enumerate(good) if tensor)
         read = 0 if len(good) == len(trial.inputs) + 1 else len(trial.inputs)
@@ -162,7 +178,7 @@ def test_overlap_is_refused(ctx, trial):
         refused(trial, ValueError, "is written and .*overlap", call, *good)
 
 
-def test_an_input_gradient_of_none_is_skipped(trial):
+def test_an_input_gradient_of_none_is_skipped(trial, with_backward):
     trial.forward()
     trial.backward()
     every = trial.input_grads | trial.gradients
@@ -177,7 +193,7 @@ def test_an_input_gradient_of_none_is_skipped(trial):
             assert_close(grad.numpy(), wanted, name)
 
 
-def test_gradients_are_bound_or_frozen(trial):
+def test_gradients_are_bound_or_frozen(trial, with_backward):
     op = trial.op
     trial.forward()
     trial.backward()
@@ -224,7 +240,7 @@ def test_binding_again_takes_effect(ctx, trial):
         assert not np.array_equal(before, wide(trial.output))
 
 
-def test_backward_belongs_to_its_forward(ctx, trial):
+def test_backward_belongs_to_its_forward(ctx, trial, with_backward):
     op, (forward, _) = trial.op, arguments_of(trial)
     if not caches(trial):
         trial.backward()
@@ -246,7 +262,7 @@ def test_backward_belongs_to_its_forward(ctx, trial):
     refused(trial, RuntimeError, "there was no forward", trial.backward)
 
 
-def test_several_forwards_in_flight(ctx, plain_case, trial):
+def test_several_forwards_in_flight(ctx, plain_case, trial, with_backward):
     op, (forward, backward) = trial.op, arguments_of(trial)
     state = op.new_state()
     op.forward(*forward, state=state)
@@ -272,18 +288,17 @@ def test_an_inference_build_has_nothing_for_backward(ctx, plain_case, trial):
     assert (
         inference.op.state_memory_size <= trial.op.state_memory_size - trial.op.new_state().nbytes
     )
-    refused(inference, RuntimeError, "built for inference", inference.backward)
+    cause = "built for inference" if trial.op._trains else "has no gradient"
+    refused(inference, RuntimeError, cause, inference.backward)
     refused(trial, TypeError, "must be a TrainingMode", trial.op.set_training_mode, True)
 
 
 def test_steps_allocate_nothing(ctx, trial, monkeypatch):
     monkeypatch.setattr(ctx, "_allocate", None)
-    trial.forward()
-    trial.backward()
+    step(trial)
     if ctx.device.type is mila.DeviceType.CPU:
         tracemalloc.start()
-        trial.forward()
-        trial.backward()
+        step(trial)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 1024  # A few Python objects for the look-up; NumPy's arrays are traced too.
@@ -292,18 +307,16 @@ def test_steps_allocate_nothing(ctx, trial, monkeypatch):
 def test_steps_allocate_no_device_memory(sim, cuda, plain_case):
     trial = Trial(plain_case.make(cuda, "bf16"), plain_case.shape)
     with sim.measure() as measured:
-        trial.forward()
-        trial.backward()
+        step(trial)
     assert measured.allocations == 0 and (measured.launches or measured.cublas_calls)
 
 
 def test_a_known_call_is_not_checked_again(trial, monkeypatch):
-    trial.forward()
-    trial.backward()
+    step(trial)
     monkeypatch.setattr(trial.op, "extent", None)
-    # Fresh views of the same memory are the same call.
-    forward, backward = ([t and t.reshape(t.shape) for t in ts] for ts in arguments_of(trial))
-    trial.output.fill(np.nan)
-    trial.op.forward(*forward)
-    trial.op.backward(*backward)
-    assert np.isfinite(wide(trial.output)).all()
+    trial.output.fill(np.nan if trial.output.dtype.is_floating else -1)
+    unwritten = wide(trial.output)
+    for call, tensors in passes(trial):
+        # Fresh views of the same memory are the same call.
+        call(*(tensor and tensor.reshape(tensor.shape) for tensor in tensors))
+    assert np.isfinite(wide(trial.output)).all() and (wide(trial.output) != unwritten).all()
