@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from mila_py.compute.factory import has_derived_seeds
 from mila_py.files import replacing
 from mila_py.tensor import CpuTensor, Tensor, TensorDataType
 
@@ -91,7 +92,9 @@ def load(
                 )
             tensor._require_writable(f"load: {name}")
         for name, tensor in tensors.items():
-            tensor.copy_from(file.get_tensor(name))
+            # With rank 0's seeds, every rank would drop the same elements.
+            if not (has_derived_seeds() and name.startswith(_STATE) and name.endswith("seed")):
+                tensor.copy_from(file.get_tensor(name))
     return metadata
 
 

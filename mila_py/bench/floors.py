@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mila_py.bench.result import Result
-from mila_py.bench.workload import BOTH, COMPILED, EAGER, FORWARD
+from mila_py.bench.workload import ALONE, BOTH, COMPILED, EAGER, FORWARD
 
 COPY = "copy"
 _LARGE_ROWS = {EAGER: 5, COMPILED: 1.6, COPY: 0.85}
 
-# PyTorch's time over ours, or our share of the copy's bandwidth.
+# PyTorch's or one rank's time over ours, or our share of the copy's bandwidth.
 FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("CosineLossOp 128×4096 fp32", FORWARD): {EAGER: 7, COMPILED: 5},
     ("CosineLossOp 128×4096 fp32", BOTH): {EAGER: 12, COMPILED: 5},
@@ -26,6 +26,7 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("LinearOp 512×576 to 1536 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", BOTH): {EAGER: 0.95},
     ("AdamW 7086336 in 16 tensors fp32", "step"): {EAGER: 0.95},
+    ("Data parallel 2048×576 on 2 CPU ranks fp32", "step"): {ALONE: 1.7},
 }
 
 

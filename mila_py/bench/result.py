@@ -17,7 +17,8 @@ Value = TypeVar("Value")
 class Result:
     """A figure that could not be measured is None.
 
-    A contender's name begins with its kind: "ours", "graph", "eager", "compiled" or "cupy".
+    A contender's name begins with its kind: "ours", "graph", "eager", "compiled", "cupy" or
+    "alone".
     """
 
     label: str

@@ -1,7 +1,7 @@
 """Results as lines of text."""
 
 from mila_py.bench.result import Result
-from mila_py.bench.workload import COMPILED, CUPY, EAGER, GRAPH, OURS
+from mila_py.bench.workload import ALONE, COMPILED, CUPY, EAGER, GRAPH, OURS
 from mila_py.tuning.timer import duration
 from mila_py.tuning.verdict import size
 
@@ -24,6 +24,10 @@ def lines(result: Result, on_gpu: bool = False) -> list[str]:
     notes = [f"  no time for {name}: {why}" for name, why in result.rejected.items()]
     if OURS in result.rejected:
         return [f"{result.label:<47} WRONG", *notes]
+    if ALONE in result.rejected:
+        return [f"{result.label:<47} not run: {result.rejected[ALONE]}"]
+    if (alone := result.seconds(ALONE)) and (ratio := result.ratio(ALONE)):
+        notes.insert(0, f"  {ratio:.2f}× as fast as one rank, which takes {duration(alone)}")
     if result.peak_bytes:
         peaks = ", ".join(f"{name} {size(peak)}" for name, peak in result.peak_bytes.items())
         notes.insert(0, f"  peak memory: {peaks}")

@@ -32,6 +32,11 @@ def place(placement: Placement | None) -> None:
     _placement = placement
 
 
+def has_derived_seeds() -> bool:
+    """Whether `create_context` gives this process other seeds than rank 0's."""
+    return _placement is not None and _placement.rank > 0
+
+
 def create_context(device: str | Device = "auto", **options: Any) -> ExecutionContext:
     """A context for "cpu", "cuda", "cuda:N" or "auto"; `options` go to its constructor.
 

@@ -1,7 +1,7 @@
 """A checked set of parameters, in an order and with a description that all ranks can compare."""
 
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mila_py.distributed.buckets import Buckets
@@ -54,12 +54,12 @@ class Rosters:
 
     def find(self, where: str, parameters: Any) -> tuple[Roster, Mapping[str, Parameter]]:
         named = parameters
-        if isinstance(parameters, Iterator | Sequence) and not isinstance(parameters, str):
+        if isinstance(named, Iterable) and not isinstance(named, Mapping | str | set | frozenset):
             named = {str(position): parameter for position, parameter in enumerate(parameters)}
         if not isinstance(named, Mapping) or not all(
             isinstance(parameter, Parameter) for parameter in named.values()
         ):
-            named = named_parameters(where, named)
+            named = named_parameters(where, named)  # Which says what is wrong.
         key = tuple(
             (name, p.value._key, p.trainable and p.grad is not None and p.grad._key)
             for name, p in named.items()
