@@ -64,7 +64,8 @@ class Rosters:
             (name, p.value._key, p.trainable and p.grad is not None and p.grad._key)
             for name, p in named.items()
         )
-        roster = self._known[key] = self._known.pop(key, None) or Roster(where, named)
+        roster = self._known.pop(key) if key in self._known else Roster(where, named)
+        self._known[key] = roster  # Now the newest.
         if len(self._known) > _REMEMBERED:
             del self._known[next(iter(self._known))]
         return roster, named
