@@ -6,7 +6,7 @@ COMMA := ,
 # cuda12 or cuda13 to suit the NVIDIA driver; empty if there is none.
 CUDA ?= $(shell $(PYTHON) -I mila_py/compute/cuda/driver.py)
 
-.PHONY: demo test lint bench kernel-report kernel-report-nvrtc12
+.PHONY: demo test test-models lint bench kernel-report kernel-report-nvrtc12
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_digits.py $(ARGS)
@@ -14,13 +14,16 @@ demo: $(VENV)/examples.installed
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest -n 2 -q $(or $(ARGS),-p tools.variant_coverage --every-variant)
 
+test-models: $(VENV)/test.installed
+	$(BIN)/python -m pytest -q tests/hub $(ARGS)
+
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench: $(VENV)/test.installed
-	$(BIN)/python -m mila_py bench $(ARGS)
+	$(BIN)/python -m mila_py bench --strict $(ARGS)
 
 kernel-report: $(VENV)/test.installed
 	$(BIN)/python -m tools.kernel_report $(ARGS)

@@ -50,7 +50,10 @@ def from_pretrained(
         weights = PublishedWeights(stack, source.weights(), config)
         read = functools.partial(weights.read, dtype=data_type)
         model = LanguageModel._make(ctx, weights.config, data_type, read)
-    model._published = {CONFIG: settings.values, GENERATION: generation.values if generation else {}}
+    model._published = {
+        CONFIG: settings.values,
+        GENERATION: generation.values if generation else {},
+    }
     model.set_training_mode(TrainingMode.EVAL)
     return model
 

@@ -1,0 +1,128 @@
+"""Teach a small student to follow a published model's hidden states, by cosine loss.
+
+Each line of the text file is one sample. Lines differ in length, so batches are padded, and the
+padding is kept out of attention by `set_lengths` and out of the loss by `set_row_weights`.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from text_data import load_tokenizer, natural, positive, read_text
+from tqdm import tqdm
+
+import mila_py as mila
+from mila_py import models, nn, ops, optim
+
+
+def new_student(teacher: models.LanguageModel, args: Any) -> nn.Sequential:
+    """A small Llama, and a projection to the teacher's width."""
+    ctx, wide = teacher.context, teacher.config.embedding_dim
+    config = models.LlamaConfig(
+        vocab_size=teacher.config.vocab_size,
+        embedding_dim=args.width,
+        num_layers=args.layers,
+        num_heads=max(1, args.width // 64),
+        head_dim=64,
+    )
+    body = models.from_config(ctx, config, args.dtype, seed=args.seed)[:-1]
+    projection = ops.LinearOp(ctx, ops.LinearConfig(args.width, wide), args.dtype)
+    return nn.Sequential(body=body, projection=projection)
+
+
+def distill(args: Any) -> None:
+    lines = [line for line in read_text(args.text).split("\n") if line.strip()]
+    if len(lines) < 2:
+        raise ValueError(f"{args.text} needs two or more lines of text, got {len(lines)}")
+    if args.out.is_dir() or not args.out.parent.is_dir():
+        raise ValueError(f"--out must name a file in a folder that exists, got {args.out}")
+    ctx = mila.create_context(args.device)
+    print(f"device: {ctx.device} ({ctx.device_name}), {args.dtype}")
+    model = models.from_pretrained(ctx, args.teacher, args.dtype)
+    rows = [row.ids[: args.tokens] for row in load_tokenizer(args.teacher).encode_batch(lines)]
+    rng = np.random.default_rng(args.seed)
+    held_out, training = np.split(rng.permutation(len(rows)), [min(256, 1 + len(rows) // 10)])
+
+    shape = args.batch, max(map(len, rows))
+    teacher, student = model[:-1], new_student(model, args)
+    teacher.build(shape, runtime_mode=mila.RuntimeMode.INFERENCE)
+    student.build(shape, seed=args.seed)
+    print(student)
+    cosine = ops.CosineLossOp(ctx, ops.CosineLossConfig(), args.dtype)
+    cosine.build(student.output_shape(shape))
+    ids, lengths = ctx.empty(shape, "int32"), ctx.empty(args.batch, "int32")
+    weights, loss = ctx.empty(shape), ctx.empty(())
+    output_grad = ctx.empty(student.output_shape(shape), args.dtype)
+    teacher.set_lengths(lengths)
+    student.set_lengths(lengths)
+    cosine.set_row_weights(weights)
+    optimizer = optim.AdamW(student.parameters())
+
+    def feed(chosen: Any) -> int:
+        """Gives the number of tokens. Rows that are left over get a length of 0."""
+        batch = [rows[n] for n in chosen] + [[]] * (args.batch - len(chosen))
+        sizes = np.array([len(row) for row in batch])
+        ids.copy_from([row + [0] * (shape[1] - len(row)) for row in batch])
+        lengths.copy_from(sizes)
+        weights.copy_from(np.arange(shape[1]) < sizes[:, None])
+        return int(sizes.sum())
+
+    def forward() -> tuple[mila.Tensor, mila.Tensor]:
+        pair = student.forward(ids), teacher.forward(ids)
+        cosine.forward(*pair, loss)
+        return pair
+
+    def step() -> None:
+        optimizer.zero_gradients()
+        # Small gradients would vanish in FP16, and Adam does not mind their scale.
+        cosine.backward(*forward(), 256.0 if args.dtype == "fp16" else 1.0, output_grad)
+        student.backward(ids, output_grad)
+        optimizer.step()
+
+    def held_out_loss() -> float:
+        """The mean over tokens: a mean of the batches' means would favour short lines."""
+        total = count = 0.0
+        for start in range(0, len(held_out), args.batch):
+            tokens = feed(held_out[start : start + args.batch])
+            forward()
+            total, count = total + tokens * loss.item(), count + tokens
+        return total / max(count, 1)
+
+    before, graph = held_out_loss(), ctx.capture(step)
+    with tqdm(range(args.steps), unit="step") as bar:
+        for n in bar:
+            feed(rng.choice(training, args.batch))
+            optimizer.learning_rate = args.learning_rate * (1 - n / args.steps)
+            graph.replay()
+            bar.set_postfix(loss=f"{loss.item():.4f}", refresh=False)
+    print(f"held-out cosine loss: {before:.4f} to {held_out_loss():.4f}")
+    sizes = {"teacher": args.teacher, "width": args.width, "layers": args.layers}
+    mila.save(args.out, student, metadata=sizes)
+    print(f"the student is in {args.out}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("text", type=Path, help="a file in UTF-8 or UTF-16")
+    add("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--out", type=Path, default=Path("student.safetensors"), metavar="FILE")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", default="fp32", choices=["fp32", "fp16", "bf16"])
+    add("--steps", type=positive, default=200)
+    add("--batch", type=positive, default=8)
+    add("--tokens", type=positive, default=48, help="the most that are kept of a line")
+    add("--width", type=positive, default=192, help="of the student")
+    add("--layers", type=positive, default=2, help="of the student")
+    add("--learning-rate", type=float, default=2e-3)
+    add("--seed", type=natural, default=0)
+    try:
+        distill(parser.parse_args())
+    except (OSError, ValueError, RuntimeError) as error:
+        sys.exit(f"distill: {error}")
+
+
+if __name__ == "__main__":
+    main()

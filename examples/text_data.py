@@ -1,0 +1,53 @@
+"""What the language-model examples share: reading a text file, a tokenizer and a number."""
+
+import codecs
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line end becomes \\n."""
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data:  # In UTF-16, each space and line end has a zero as its high byte.
+        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is neither UTF-8 nor UTF-16 (see byte {error.start}); save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_tokenizer(name_or_folder: str) -> Tokenizer:
+    path = Path(name_or_folder, "tokenizer.json").expanduser()
+    try:
+        if not path.parent.is_dir():
+            from huggingface_hub import hf_hub_download
+
+            path = Path(str(hf_hub_download(name_or_folder, path.name)))
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # Both libraries raise plain Exceptions.
+        raise OSError(f"the tokenizer.json of {name_or_folder} cannot be read: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def natural(text: str) -> int:
+    return positive(str(int(text) + 1)) - 1

@@ -1,0 +1,107 @@
+"""SmolLM2-135M in FP32, beside transformers: a training step, and greedy decoding.
+
+The weights are random, which changes no timing and needs no download.
+"""
+
+import functools
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from mila_py import models
+from mila_py.bench.steps import Step, StepWorkload
+from mila_py.compute import ExecutionContext
+from mila_py.optim import AdamW
+
+CONFIG = models.LlamaConfig(
+    vocab_size=49152,
+    embedding_dim=576,
+    feed_forward_dim=1536,
+    num_layers=30,
+    num_heads=9,
+    num_kv_heads=3,
+    max_seq_len=8192,
+    rope_base=1e5,
+)
+_IDS = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(4, 257))
+_PROMPT, _NEW_TOKENS, _RATE = _IDS[0, :16].tolist(), 64, 1e-4
+
+
+def _their_model(torch: Any, context: ExecutionContext) -> Any:
+    """With the same weights as ours, in memory of PyTorch's own and not mapped from a file."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        models.from_config(context, CONFIG).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(str(context.device), copy=True)
+    return model.to(str(context.device))
+
+
+def _training(context: ExecutionContext) -> Step:
+    model = models.from_config(context, CONFIG)
+    ids, labels = context.tensor(_IDS[:, :-1]), context.tensor(_IDS[:, 1:])
+    body, head = model[:-1], model.head_loss()
+    body.build(ids.shape)
+    head.build(body.output_shape(ids.shape))
+    loss, hidden_grad = context.empty(()), context.empty(body.output_shape(ids.shape))
+    optimizer = AdamW(model.parameters(), learning_rate=_RATE)
+
+    def step() -> Any:
+        optimizer.zero_gradients()
+        hidden = body.forward(ids)
+        head.forward(hidden, labels, loss)
+        head.backward(hidden, labels, 1.0, hidden_grad)
+        body.backward(ids, hidden_grad)
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def _their_training(torch: Any, context: ExecutionContext) -> Step:
+    model = _their_model(torch, context).train()
+    ids = torch.tensor(_IDS, device=model.device)
+    optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        logits = model(ids[:, :-1], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+        del logits
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def _checksum(tokens: Any) -> Any:
+    return np.dot(tokens, np.arange(1, _NEW_TOKENS + 1))
+
+
+def _decoding(context: ExecutionContext) -> Step:
+    model = models.from_config(context, CONFIG)
+    return lambda: _checksum(model.generate([_PROMPT], _NEW_TOKENS)[0])
+
+
+def _their_decoding(torch: Any, context: ExecutionContext) -> Step:
+    model = _their_model(torch, context).eval()
+    ids = torch.tensor([_PROMPT], device=model.device)
+    generate = functools.partial(model.generate, max_new_tokens=_NEW_TOKENS, do_sample=False)
+    return lambda: _checksum(generate(ids)[0, len(_PROMPT) :].tolist())
+
+
+WORKLOADS = [
+    StepWorkload("SmolLM2-135M 4×256 fp32", _training, {"eager transformers": _their_training}),
+    StepWorkload(
+        f"SmolLM2-135M {_NEW_TOKENS} tokens fp32",
+        _decoding,
+        {"eager transformers": _their_decoding},
+        passes=("greedy decoding",),
+        tolerance=0,
+    ),
+]

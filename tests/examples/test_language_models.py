@@ -1,0 +1,136 @@
+"""finetune.py and distill.py, on a tiny model."""
+
+import importlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
+
+from tests.models import oracle
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+WORDS = [f"w{n}" for n in range(40)]
+TEXT = "".join(" ".join(WORDS[n % 7 : n % 7 + 3 + n % 11]) + "\n" for n in range(60))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    oracle.tiny("llama", attention_dropout=0.1).save_pretrained(tmp_path / "model")
+    tokenizer = Tokenizer(WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "model" / "tokenizer.json"))
+    (tmp_path / "text.txt").write_text(TEXT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    handler = signal.getsignal(signal.SIGINT)
+    yield tmp_path
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture
+def run(folder, monkeypatch, capsys):
+    def run(name, options):
+        monkeypatch.setattr(sys, "argv", [name, "text.txt", *options.split()])
+        try:
+            status = importlib.import_module(name).main()
+        except SystemExit as exit:
+            status = exit.code
+        return status or 0, capsys.readouterr().out
+
+    return run
+
+
+def losses_in(text):
+    return [float(number) for number in re.search(r"loss: ([\d.]+) to ([\d.]+)", text).groups()]
+
+
+FINETUNE = "--model model --device cpu --tokens 8 --learning-rate 0.01 --warmup 3"
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_finetuning_learns_and_leaves_frozen_layers(run, folder, dtype):
+    status, text = run("finetune", f"{FINETUNE} --steps 500 --freeze 1 --save-every 500 --dtype {dtype}")
+    first, last = losses_in(text)
+    assert status == 0
+    assert last < 0.4 * first
+    assert (folder / "finetuned" / "loss.png").read_bytes().startswith(b"\x89PNG")
+    before, after = (oracle.load(folder / name).state_dict() for name in ("model", "finetuned"))
+    for name, value in before.items():
+        assert value.equal(after[name]) == ("embed" in name or "layers.0" in name), name
+
+
+def test_accumulation_and_the_gpu_give_the_same_losses(run):
+    common = f"{FINETUNE} --steps 3 --dropout 0"
+    _, whole = run("finetune", f"{common} --batch 4 --out a")
+    _, halves = run("finetune", f"{common} --batch 2 --accumulate 2 --out b --device cuda")
+    np.testing.assert_allclose(losses_in(halves), losses_in(whole), atol=2e-4)
+
+
+def test_ctrl_c_saves_and_the_resumed_run_is_the_unbroken_one(run, folder, monkeypatch):
+    options = f"{FINETUNE} --steps 8 --out"
+    run("finetune", f"{options} whole")
+    example = importlib.import_module("finetune")
+    schedule = example.schedule
+
+    def interrupt_at_5(step, args):
+        if step == 4:
+            signal.raise_signal(signal.SIGINT)
+        return schedule(step, args)
+
+    monkeypatch.setattr(example, "schedule", interrupt_at_5)
+    status, text = run("finetune", f"{options} parts")
+    assert (status, "saved after step 5" in text) == (130, True)
+    assert "another batch" in run("finetune", f"{options} parts --batch 3")[0]
+    assert "resuming after step 5" in run("finetune", f"{options} parts")[1]
+    files = [load_file(folder / name / "checkpoint.safetensors") for name in ("whole", "parts")]
+    np.testing.assert_equal(*files)
+
+
+def test_two_ranks_train_as_one_process_does_on_both_batches(run):
+    common = f"{FINETUNE} --steps 5 --dropout 0"
+    _, alone = run("finetune", f"{common} --batch 4 --out a")
+    script = [sys.executable, EXAMPLES / "finetune.py", "text.txt", "--batch", "2"]
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", *script, *common.split()]
+    loopback = {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
+    done = subprocess.run(
+        command, env=os.environ | loopback, capture_output=True, text=True, timeout=240, check=True
+    )
+    assert done.stdout.count("2 rank(s)") == 1
+    np.testing.assert_allclose(losses_in(done.stdout), losses_in(alone), atol=2e-4)
+
+
+def test_the_student_learns_and_padding_changes_nothing(run):
+    common = "--teacher model --width 16 --layers 1"
+    before, after = losses_in(run("distill", f"{common} --device cpu --steps 150")[1])
+    assert after < 0.4 * before
+    unpadded, _ = losses_in(run("distill", f"{common} --device cpu --steps 1 --batch 1")[1])
+    on_gpu, _ = losses_in(run("distill", f"{common} --device cuda --steps 1 --batch 4")[1])
+    np.testing.assert_allclose([unpadded, on_gpu], before, atol=2e-4)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_text_in_any_encoding(encoding, mark, line_end, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    text, path = "Grüße 世界 🙂\n\nzwei\n", tmp_path / "text.txt"
+    path.write_bytes((mark + text.replace("\n", line_end)).encode(encoding))
+    assert importlib.import_module("text_data").read_text(path) == text
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [("Grüße".encode("cp1252"), "save it as UTF-8"), (bytes(8), "not a text"), (b"", "0 tokens")],
+)
+def test_a_file_that_cannot_be_used(run, folder, data, text):
+    (folder / "text.txt").write_bytes(data)
+    assert text in run("finetune", FINETUNE)[0]
+    assert not (folder / "finetuned").exists()
