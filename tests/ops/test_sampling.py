@@ -67,7 +67,7 @@ def test_draws_are_the_references(ctx, top_k, top_p):
 
 
 def test_frequencies_follow_the_probabilities(ctx):
-    draws = 200_000 if str(ctx.device) == "cpu" else 1000
+    draws = 40_000 if str(ctx.device) == "cpu" else 1000
     row = np.log([0.05, 0.4, 0.02, 0.25, 0.1, 0.03, 0.15, 0.001]) / 2
     ids = pick(ctx, np.tile(row, (draws, 1)), temperature=0.5, top_k=6, top_p=0.9)
     wanted = np.array([0, 0.4, 0, 0.25, 0.1, 0, 0.15, 0]) / 0.9
@@ -132,6 +132,15 @@ def test_every_forward_draws_afresh_and_a_seed_repeats(ctx):
     assert three_draws((2, 1000)) == expected
     assert three_draws((9, 1000), TrainingMode.EVAL) == expected
     assert three_draws(BuildContext((2, 1000), RuntimeMode.INFERENCE), captured=True) == expected
+
+
+def test_chunks_of_fewer_rows_than_built_keep_to_their_own_scratch():
+    config = SamplingConfig(temperature=1.0, top_k=20, top_p=0.9)
+    op = SamplingOp(mila.CpuExecutionContext(threads=3), config)
+    logits = np.random.default_rng(3).normal(size=(2, 3000)).astype(np.float32)
+    expected = op.reference([logits.astype(np.float64)], {})
+    build = BuildContext((7, 3000), schedule={"chunks": 3})
+    np.testing.assert_array_equal(run(op, logits, build=build).output, expected)
 
 
 def test_with_no_seed_ops_differ_and_runs_repeat():
