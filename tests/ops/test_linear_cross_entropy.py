@@ -109,6 +109,20 @@ def test_small_probabilities_survive_fp16(ctx):
     np.testing.assert_allclose(result.gradients["weight"][1:], np.exp(-18.5), rtol=1e-3)
 
 
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("output_grad", [1e-3, 65536.0])
+def test_a_number_as_output_grad_need_not_fit_fp16(ctx, reduction, output_grad):
+    op, weight_grad = make(ctx, 1, 24, "fp16", reduction=reduction), ctx.zeros((24, 1))
+    op.set_parameters(ctx.zeros((24, 1), "fp16"), ctx.tensor([0] + [-18.5] * 23, "fp16"))
+    op.set_gradients(weight_grad, ctx.zeros(24))
+    op.build((5, 1))
+    inputs = ctx.ones(1, "fp16"), ctx.tensor(1)  # One row, with no batch axis.
+    op.forward(*inputs, ctx.empty(()))
+    op.backward(*inputs, output_grad, None)
+    expected = output_grad * np.r_[1, -1, np.full(22, np.exp(-18.5))]
+    np.testing.assert_allclose(wide(weight_grad)[:, 0], expected, rtol=1e-3)
+
+
 def test_a_bias_of_minus_infinity_masks_a_class(ctx):
     parameters = {"weight": [[1], [5], [1]], "bias": [0, -np.inf, 0]}
     result = run(make(ctx, 1, 3), np.full((5, 1), 2), [0] * 5, output_grad=1.0, **parameters)

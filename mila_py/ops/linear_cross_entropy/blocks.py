@@ -66,8 +66,9 @@ class InBlocks(LabelLossOperation[LinearCrossEntropyConfig]):
         )
         if self._reduction == "none":
             sums = {name: self._sums[name] for name in targets}
-            self._walk(a, b, None, sums, grad and grad.reshape(b.size), factor)
-            scale: tuple[Any, ...] = self._reduction_code, None, 1.0, None
+            lift = 1.0 if grad else self._lift  # Rows' gradients may be of any size already.
+            self._walk(a, b, None, sums, grad and grad.reshape(b.size), lift)
+            scale: tuple[Any, ...] = self._reduction_code, None, factor / lift, None
         else:
             self._require_prepared(state, list(targets))
             sums = {name: state[name] for name in targets}
