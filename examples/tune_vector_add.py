@@ -16,9 +16,12 @@ from mila_py.tuning import tune
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
+    parser.add_argument("--dtype", default="fp32", choices=("fp32", "fp16", "bf16"))
     parser.add_argument("--sizes", type=int, nargs="+", default=[256, 1 << 25], metavar="N")
     parser.add_argument("--records", type=Path, help="a file to keep the results in")
     options = parser.parse_args()
+    if min(options.sizes) < 1:
+        parser.error(f"--sizes must be at least 1, got {min(options.sizes)}")
 
     with tempfile.TemporaryDirectory() as folder:
         records = options.records or Path(folder, "records.jsonl")
@@ -26,7 +29,7 @@ def main() -> None:
             ctx = mila.create_context(options.device, tuning_records=records)
         except (ValueError, RuntimeError) as error:
             parser.error(str(error))
-        add = ResidualOp(ctx, ResidualConfig())
+        add = ResidualOp(ctx, ResidualConfig(), options.dtype)
         for size in options.sizes:
             print(f"\n==== {size:,} elements ====\n")
             build = mila.BuildContext(size, mila.RuntimeMode.INFERENCE)  # Forward alone.

@@ -26,7 +26,7 @@ _MOST_ELEMENTS, _MOST_FLOPS = 5 << 20, 4e10
 # For the noise of two timings taken apart, and for memory that comes in pages and tiles.
 _TIME_SLACK, _MEMORY_SLACK = 1.3, 1.1
 
-_LINE = "{:<25}{:<38}{:>22}{:>8}{:>7}{:>7}{:>22}{:>7}  {}"
+_LINE = "{:<27}{:<38}{:>22}{:>8}{:>7}{:>7}{:>22}{:>7}  {}"
 HEADING = _LINE.format("", "shape", "time", "growth", "work", "limit", "peak memory", "growth", "")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from mila_py.compute import BuildContext, Operation
@@ -20,6 +21,7 @@ from mila_py.tuning.verdict import Verdict
 _FINALISTS = 3
 # Two sets of samples, however tight, differ by about this much from where memory happens to lie.
 _LEAST_NOISE = 0.02
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def tune(
@@ -108,20 +110,24 @@ class _Search:
 
     def _try(self, schedule: Schedule) -> Candidate | None:
         """None if it launches just what an earlier one does."""
-        kernel = ""
+        kernel, past = "", None
         try:
             trace = trace_op(self._op, self._build, schedule)
             if (signature := trace.signature()) in self._signatures:
                 return None
             self._signatures.add(signature)
             kernel = trace.digest()
-            for record in reversed(self._past):
-                if (record.schedule, record.kernel) == (schedule, kernel):
-                    return _resumed(record)
+            same = [r for r in self._past if (r.schedule, r.kernel) == (schedule, kernel)]
+            past = same[-1] if same else None
+            # A rejection is checked again: the fault may have lain in a hook or the reference.
+            if past and not past.rejected:
+                return _resumed(past)
             calls = self._rig.verified(schedule)
             timings = measure(self._clock, {describe(schedule): calls}, self._seconds)
             candidate = Candidate(schedule, timings.get(describe(schedule)))
         except AssertionError as error:
+            if past:
+                return _resumed(past)
             candidate = Candidate(schedule, rejected=f"wrong: {error}")
         except Exception as error:
             # Not recorded: the cause may pass, as a full device does.
@@ -212,6 +218,8 @@ def _resumed(record: Record) -> Candidate:
 
 def _gist(error: Exception) -> str:
     """A compiler's log may be pages long."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in _COLOURS.sub("", str(error)).splitlines()]
+    # Numba begins with one such line for each function that it was inlining.
+    lines = [line for line in lines if line and not line.startswith("Failed in nopython mode")]
     lines = [line for line in lines if "error:" in line] or lines
     return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}"

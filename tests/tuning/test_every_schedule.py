@@ -4,6 +4,9 @@ import math
 
 import pytest
 
+from mila_py import BuildContext
+from mila_py.compute.tracing import trace_op
+from mila_py.testing import catalogue
 from mila_py.tuning import search, timer, tune
 
 
@@ -14,10 +17,36 @@ def no_clock(monkeypatch):
     monkeypatch.setattr(search, "clock_for", lambda context: timer.HostClock())
 
 
-def test_every_schedule_is_right(ctx, plain_case):
-    op = plain_case.make(ctx, "fp32")
-    report = tune(op, plain_case.shape, verbose=False)
+def choices_checked(op, shape):
+    """Check every schedule, and name the choices that changed what was launched."""
+    report = tune(op, shape, verbose=False)
     assert [candidate.outcome for candidate in report.rejected] == []
     assert len(report.candidates) + report.repeats == len(op.schedules)
-    if str(ctx.device) != "cpu" and len(op.schedules) > 1:
-        assert len(report.candidates) > 1, "no schedule changes what the op launches"
+    return {n for c in report.candidates for n in c.schedule if c.schedule[n] != report.default[n]}
+
+
+def matters(op, shape, name):
+    build = shape if isinstance(shape, BuildContext) else BuildContext(shape)
+    values = op.schedule_space()[name]
+    return len({trace_op(op, build, {name: value}).signature() for value in values}) > 1
+
+
+def test_every_cpu_schedule_is_right(cpu, plain_case):
+    checked = choices_checked(plain_case.make(cpu, "fp32"), plain_case.shape)
+    assert "chunks" in checked or cpu.threads == 1
+
+
+def test_every_cuda_schedule_is_right_and_every_choice_is_real(cuda, plain_case, monkeypatch):
+    """The plain case, then the first in which each remaining choice makes a difference."""
+    monkeypatch.setattr(cuda, "_multiprocessors", 4)  # So that small inputs fill a real GPU too.
+    op = plain_case.make(cuda, "fp32")
+    idle = {name for name, values in op.schedule_space().items() if len(values) > 1}
+    idle -= choices_checked(op, plain_case.shape)
+    folder = plain_case.op_class.__module__.split(".")[2]
+    if folder == "softmax":  # It keeps no partial sums, so nothing bounds its grid.
+        idle.discard("blocks_per_multiprocessor")
+    for case in catalogue.cases_of(folder)[1:]:
+        op = case.make(cuda, "fp32")
+        if any(matters(op, case.shape, name) for name in idle):
+            idle -= choices_checked(op, case.shape)
+    assert not idle

@@ -104,6 +104,14 @@ def test_a_record_that_calls_a_wrong_kernel_fast_is_not_believed(cpu, square, pa
     assert 1 not in paper.timed
 
 
+def test_a_mended_reference_lifts_a_recorded_rejection(cpu, square, paper, tmp_path, monkeypatch):
+    path, op = tmp_path / "records.jsonl", square(cpu, "RIGHT")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="no schedule"):
+        patch.setattr(type(op), "reference", lambda self, inputs, parameters: inputs[0] ** 3)
+        tune(op, 50, records=path)
+    assert tune(op, 50, records=path).rejected == []
+
+
 def test_trials_bound_the_search_and_stay_near_the_best(cuda, paper):
     paper.first = {256: 2e-6, 128: 1e-6}
     report = tune(ResidualOp(cuda, ResidualConfig()), 1001, trials=5)
