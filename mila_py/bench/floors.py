@@ -25,6 +25,7 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("ResidualOp 33554432 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", BOTH): {EAGER: 0.95},
+    ("AttentionOp 2×1024×2304 12/12 heads fp32", BOTH): {EAGER: 1},
     ("AdamW 7086336 in 16 tensors fp32", "step"): {EAGER: 0.95},
     ("Data parallel 2048×576 on 2 CPU ranks fp32", "step"): {ALONE: 1.7},
 }

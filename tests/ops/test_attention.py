@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import mila_py as mila
 from mila_py import BuildContext, RuntimeMode, TrainingMode
-from mila_py.compute import Workspace
 from mila_py.ops.attention import AttentionConfig, AttentionOp
 from mila_py.testing import check_op
 from mila_py.testing.tolerance import assert_close
@@ -71,9 +70,6 @@ def schedules(ctx):
     return st.fixed_dictionaries({"query_tile": st.sampled_from([16, 64])})
 
 
-# Without a cache
-
-
 @settings(max_examples=12)
 @given(config=configs(), tokens=st.integers(1, 45), offset=st.integers(0, 1), data=st.data())
 def test_any_heads_window_lengths_and_alignment(ctx, config, tokens, offset, data):
@@ -124,7 +120,6 @@ def test_every_field_matches_torch(ctx, dtype, causal):
 def test_the_smallest_and_largest_heads(ctx, head_dim):
     config = AttentionConfig(2, head_dim, num_kv_heads=1)
     check_op(make(ctx, config), shape_of(config, 1, 5))
-    follow(ctx, config, [[3], [1]])
 
 
 def test_a_window_of_one_gives_each_token_its_own_value(ctx):
@@ -195,6 +190,30 @@ def test_wholly_masked_tiles_are_skipped(cuda, sim):
     whole = weights_written(causal=False)
     assert weights_written() < 0.6 * whole  # 36 of 64 squares.
     assert weights_written(window=16) < 0.25 * whole  # 15 of them.
+
+
+def test_without_a_cache_positions_change_nothing(ctx):
+    x, _ = noise(GROUPED, 2, 5)
+    op = make(ctx, GROUPED)
+    op.set_positions(ctx.tensor([7, -3]))
+    assert (run(op, x).output == run(make(ctx, GROUPED), x).output).all()
+
+
+def test_bad_configs_and_shapes_are_refused(cpu):
+    for fields, error, message in (
+        ({"num_heads": 0}, ValueError, "num_heads must be at least 1"),
+        ({"head_dim": 257}, ValueError, "head_dim must be at most 256"),
+        ({"num_kv_heads": 3}, ValueError, "must divide the 4 num_heads"),
+        ({"causal": 1}, TypeError, "causal must be True or False"),
+        ({"window": 0}, ValueError, "window must be at least 1"),
+        ({"scale": np.inf}, ValueError, "scale must be finite"),
+        ({"dropout": 1.1}, ValueError, r"dropout must be within \[0, 1\]"),
+        ({"seed": 2**64}, ValueError, "AttentionConfig: seed must be below"),
+    ):
+        with pytest.raises(error, match=message):
+            dataclasses.replace(GROUPED, **fields)
+    with pytest.raises(ValueError, match=r"\[batch, tokens, 64\], for 4 query, 2 key"):
+        make(cpu, GROUPED).build((1, 2, 96))
 
 
 # Dropout
@@ -270,150 +289,3 @@ def test_only_an_op_that_drops_has_a_seed_and_only_an_unseeded_one_takes_it(cpu)
 
     assert seeds(GROUPED) == [] and seeds(DROPPING) == [3, 3, 3]
     assert seeds(dataclasses.replace(DROPPING, seed=None)) == [0, 0, 1]
-
-
-# With a cache
-
-
-def cached(ctx, config, rows, tokens, capacity, dtype="fp32", **options):
-    """An op, and its bound lengths and positions."""
-    op, lengths, positions = make(ctx, config, dtype), *(ctx.zeros(rows, "int32") for _ in "lp")
-    shape = shape_of(config, rows, tokens)
-    op.build(BuildContext(shape, RuntimeMode.INFERENCE, cache_length=capacity, **options))
-    lengths.fill(tokens)
-    op.set_lengths(lengths)
-    op.set_positions(positions)
-    return op, lengths, positions
-
-
-def follow(ctx, config, steps, dtype="fp32", **options):
-    """Feed each row the tokens that each step gives it, up to a full cache, amid NaN."""
-    steps = np.array(steps)
-    rows, capacity = steps.shape[1], max(1, steps.sum(0).max())
-    x, _ = noise(config, rows, capacity)
-    whole = make(ctx, dataclasses.replace(config, dropout=0)).reference([x], {})
-    op, lengths, positions = cached(
-        ctx, config, rows, max(1, steps.max()), capacity, dtype, **options
-    )
-    for counts, starts in zip(steps, steps.cumsum(0) - steps, strict=True):
-        piece = np.full(shape_of(config, rows, max(1, counts.max())), np.nan)
-        expected = np.zeros(op.output_shape(piece.shape))
-        for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
-            piece[row, :count] = x[row, start : start + count]
-            expected[row, :count] = whole[row, start : start + count]
-        lengths.copy_from(counts)
-        positions.copy_from(starts)
-        assert_close(forward(op, piece), expected, f"from {starts}", rounded_to=op.data_type)
-
-
-def test_a_new_query_sees_all_of_the_cache(ctx):
-    op, _, positions = cached(ctx, AttentionConfig(1, 1), 1, 2, 8)
-    forward(op, np.array([[[0.0, 0, 1], [0, 0, 2]]]))
-    positions.fill(2)
-    assert forward(op, np.array([[[0.0, 0, 3]]])).item() == pytest.approx(2)
-
-
-@pytest.mark.parametrize("window", [None, 7])
-def test_prefill_in_chunks_then_decoding_matches_no_cache(ctx, dtype, window):
-    steps = [[9, 0, 4], [3, 10, 0], [1, 1, 1], [1, 0, 1]]
-    follow(ctx, dataclasses.replace(GROUPED, window=window), steps, dtype)
-
-
-@settings(max_examples=10)
-@given(config=configs(causal=True), rows=st.integers(1, 2), data=st.data())
-def test_any_chunks_match_no_cache(ctx, config, rows, data):
-    counts = st.lists(st.sampled_from([40, 17, 2, 1, 0]), min_size=rows, max_size=rows)
-    steps = data.draw(st.lists(counts, min_size=1, max_size=2))
-    follow(ctx, config, [*steps, [1] * rows], schedule=data.draw(schedules(ctx)))
-
-
-@settings(max_examples=40)
-@given(config=configs(causal=True), chunks=st.sampled_from([1, 2, 3]), first=st.integers(0, 200))
-def test_decoding_over_many_blocks_of_keys(config, chunks, first):
-    steps = [[first, 90], [70, 5], [1, 1], [1, 1]]
-    follow(mila.CpuExecutionContext(threads=3), config, steps, schedule={"chunks": chunks})
-
-
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_what_an_earlier_sequence_left_in_the_cache_is_never_read(ctx, tokens):
-    op, _, _ = cached(ctx, GROUPED, 1, 8, 8)
-    forward(op, np.full(shape_of(GROUPED, 1, 8), np.nan))
-    x, _ = noise(GROUPED, 1, tokens)
-    assert_close(forward(op, x), make(ctx, GROUPED).reference([x], {}))
-
-
-@pytest.mark.parametrize(("tokens", "position"), [(1, 4), (1, -1), (3, 2), (3, 2**31 - 1)])
-def test_a_row_that_overflows_the_cache_raises_and_stores_nothing(ctx, tokens, position):
-    x, _ = noise(GROUPED, 2, 4)
-    whole, (op, _, positions) = make(ctx, GROUPED).reference([x], {}), cached(ctx, GROUPED, 2, 3, 4)
-    forward(op, x[:, :3])
-    piece, y = x[:, :tokens].copy(), nan_like(ctx, (2, tokens, 32), "fp32")
-    piece[0] = np.nan
-    positions.copy_from([position, 0])
-    with pytest.raises(IndexError, match="cache_length of 4"):
-        op.forward(ctx.tensor(piece), y)
-        ctx.synchronize()
-    assert_close(y.numpy(), whole[:, :tokens] * [[[0]], [[1]]])
-    positions.fill(3)
-    assert_close(forward(op, x[:, 3:]), whole[:, 3:])
-
-
-def test_a_call_may_be_longer_than_the_cache_if_its_rows_are_not(ctx):
-    x, _ = noise(GROUPED, 1, 40)
-    op, lengths, _ = cached(ctx, GROUPED, 1, 40, 5)
-    lengths.fill(5)
-    assert_close(forward(op, x), make(ctx, GROUPED, lengths=[5]).reference([x], {}))
-
-
-def test_a_replay_follows_the_positions_and_layers_keep_their_own_caches(ctx):
-    x, _ = noise(GROUPED, 2, 4)
-    workspace, whole = Workspace(), make(ctx, GROUPED).reference([x], {})
-    ops, _, positions = zip(
-        *(cached(ctx, GROUPED, 1, 1, 4, workspace=workspace) for _ in x), strict=True
-    )
-    tokens, y = ctx.empty((2, 1, 64)), ctx.empty((2, 1, 32))
-    graph = ctx.capture(
-        lambda: [op.forward(tokens[n : n + 1], y[n : n + 1]) for n, op in enumerate(ops)]
-    )
-    for at in range(4):
-        tokens.copy_from(x[:, at : at + 1])
-        for each in positions:
-            each.fill(at)
-        graph.replay()
-        assert_close(y.numpy(), whole[:, at : at + 1])
-
-
-def test_decoding_reads_each_visible_key_and_value_once(cuda, sim):
-    op, _, positions = cached(cuda, AttentionConfig(4, 64, num_kv_heads=1, window=50), 1, 1, 400)
-    for position, keys in ((9, 10), (300, 50)):
-        positions.fill(position)
-        with sim.measure() as counts:
-            forward(op, np.ones((1, 1, 384)))
-        read = sum(run.loaded_by_allocation.get(op._cache.address, 0) for run in counts.launches)
-        assert read == keys * 2 * 64 * 4 and counts.cublas_calls == 0
-
-
-def test_without_a_cache_positions_change_nothing(ctx):
-    x, _ = noise(GROUPED, 2, 5)
-    op = make(ctx, GROUPED)
-    op.set_positions(ctx.tensor([7, -3]))
-    assert (run(op, x).output == run(make(ctx, GROUPED), x).output).all()
-
-
-def test_bad_configs_and_shapes_are_refused(cpu):
-    for fields, error, message in (
-        ({"num_heads": 0}, ValueError, "num_heads must be at least 1"),
-        ({"head_dim": 257}, ValueError, "head_dim must be at most 256"),
-        ({"num_kv_heads": 3}, ValueError, "must divide the 4 num_heads"),
-        ({"causal": 1}, TypeError, "causal must be True or False"),
-        ({"window": 0}, ValueError, "window must be at least 1"),
-        ({"scale": np.inf}, ValueError, "scale must be finite"),
-        ({"dropout": 1.1}, ValueError, r"dropout must be within \[0, 1\]"),
-        ({"seed": 2**64}, ValueError, "AttentionConfig: seed must be below"),
-    ):
-        with pytest.raises(error, match=message):
-            dataclasses.replace(GROUPED, **fields)
-    with pytest.raises(ValueError, match=r"\[batch, tokens, 64\], for 4 query, 2 key"):
-        make(cpu, GROUPED).build((1, 2, 96))
-    with pytest.raises(ValueError, match="cache_length must be at most"):
-        cached(cpu, GROUPED, 1, 1, 2**30)

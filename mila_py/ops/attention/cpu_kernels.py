@@ -27,20 +27,20 @@ _TOKENS_AHEAD = 8  # A head's tokens lie pages apart, where the hardware fetches
 
 
 class Queries(NamedTuple):
-    """A panel's place in a tensor: `count` heads from number `first`, in groups `stride` apart."""
+    """A panel's place in a tensor: `heads` from number `first` on, in groups `stride` apart."""
 
     offset: int
     stride: int
     group: int
     first: int
-    count: int
+    heads: int
 
 
 @routine
 def _gather(source: Span, at: Queries, size: int, factor: float, target: Span) -> None:
     """Copy heads, times `factor`, to padded FP32 rows."""
     pitch, token, head = padded(size), at.first // at.group, at.first % at.group
-    for i in range(at.count):
+    for i in range(at.heads):
         start = at.offset + token * at.stride + head * size
         for d in range(0, pitch, LANES):
             prefetch(source, start + _TOKENS_AHEAD * at.stride + d)
@@ -52,7 +52,7 @@ def _gather(source: Span, at: Queries, size: int, factor: float, target: Span) -
 def _scatter(source: Span, at: Queries, size: int, target: Span) -> None:
     """Copy padded rows to heads. An empty `source` stands for zeros."""
     pitch, token, head = padded(size), at.first // at.group, at.first % at.group
-    for i in range(at.count):
+    for i in range(at.heads):
         start = at.offset + token * at.stride + head * size
         for d in range(0, size, LANES):
             prefetch(target, start + _TOKENS_AHEAD * at.stride + d)
@@ -67,7 +67,7 @@ def _take_panel(
 ) -> None:
     pitch = padded(size)
     _gather(source, at, size, factor, rows)
-    clear(piece(rows, at.count * pitch, 0), (PANEL - at.count) * pitch)
+    clear(piece(rows, at.heads * pitch, 0), (PANEL - at.heads) * pitch)
     turn(rows, PANEL, pitch, turned)
 
 
@@ -112,7 +112,7 @@ def _take_keys(
 def _look(call: Call, at: Queries, start: int, keys: int, work: Work) -> Sight:
     """What a panel sees of `keys` keys, if token 0 is key `start`. Spare lanes repeat the last."""
     first_token, token, head = at.first // at.group, 0, at.first % at.group
-    last_token = (at.first + at.count - 1) // at.group - first_token
+    last_token = (at.first + at.heads - 1) // at.group - first_token
     for i in range(PANEL):
         work.tokens[i] = min(token, last_token)
         token, head = (token + 1, 0) if head + 1 == at.group else (token, head + 1)

@@ -86,7 +86,8 @@ def padded(head_dim: int) -> int:
 
 def scratch_size(keys: int, head_dim: int, trains: bool, drops: bool) -> int:
     """The floats that `lay_out` takes."""
-    scores = 2 * keys + drops * _BLOCK if trains else _BLOCK
+    block = min(keys, _BLOCK)
+    scores = 2 * keys + drops * block if trains else block
     return (4 + 5 * padded(head_dim) + scores) * PANEL + 2 * keys * padded(head_dim)
 
 
@@ -103,7 +104,7 @@ def lay_out(scratch: Span, keys: int, head_dim: int) -> Work:
         piece(scratch, at + 4 * rows, rows),
         piece(scratch, at + 5 * rows, held), piece(scratch, at + 5 * rows + held, held),
         piece(scratch, scores, keys * PANEL), piece(scratch, scores + keys * PANEL, keys * PANEL),
-        piece(scratch, scores + 2 * keys * PANEL, _BLOCK * PANEL),
+        piece(scratch, scores + 2 * keys * PANEL, min(keys, _BLOCK) * PANEL),
     )  # fmt: skip
 
 

@@ -134,7 +134,7 @@ class AttentionOp(DrawingOperation[AttentionConfig], SequenceOperation[Attention
         (x,) = inputs
         dx = np.zeros(x.shape)
         for places, operands in self._each_head(x):
-            grads = reference.backward(*operands, output_grad[places[0]])
+            grads = reference.backward(output_grad[places[0]], *operands)
             for place, grad in zip(places, grads, strict=True):
                 dx[place] += grad[-len(operands[0]) :]
         return {"input": dx}

@@ -16,14 +16,17 @@ from mila_py.ops.dropout.reference import philox, threshold_and_scale
 def visible(queries: int, keys: int, causal: bool, window: int | None) -> NDArray[np.bool_]:
     """Which keys each query sees. The queries belong to the last tokens among the keys."""
     distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-    near = np.abs(distance) < min(window or keys, keys)
-    return near & (distance >= 0) if causal else near
+    near: NDArray[np.bool_] = np.abs(distance) < min(window or keys, keys)
+    if causal:
+        near &= distance >= 0
+    return near
 
 
 def weights(q: Array, k: Array, seen: NDArray[np.bool_], scale: float) -> Array:
     scores = np.where(seen, scale * q @ k.T, -np.inf)
     powers: Array = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)
+    powers /= powers.sum(axis=1, keepdims=True)
+    return powers
 
 
 def dropout_factors(
@@ -43,7 +46,7 @@ def forward(
 
 
 def backward(
-    q: Array, k: Array, v: Array, seen: NDArray[np.bool_], scale: float, factors: Array, dy: Array
+    dy: Array, q: Array, k: Array, v: Array, seen: NDArray[np.bool_], scale: float, factors: Array
 ) -> tuple[Array, Array, Array]:
     p, dp = weights(q, k, seen, scale), (dy @ v.T) * factors
     ds = p * (dp - (p * dp).sum(axis=1, keepdims=True))

@@ -17,8 +17,8 @@ KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _WORD = 0xFFFFFFFF
 
 
-def philox(groups: NDArray[np.uint64], forward: int, seed: int) -> NDArray[Any]:
-    """Four words for each of `groups`."""
+def philox(groups: NDArray[Any], forward: int, seed: int) -> NDArray[Any]:
+    """Four words for each of `groups`, which are uint64."""
     a, b = groups & _WORD, groups >> 32
     c, d = (np.full_like(groups, word) for word in (forward & _WORD, forward >> 32))
     for n in range(ROUNDS):
