@@ -88,6 +88,20 @@ def test_a_cosine_loss_that_always_says_one_fails(cpu):
     assert type(mila.ops.CosineLossOp(cpu, CosineLossConfig())) is CpuCosineLossOp
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gradient_that_cancels_at_width_one_is_no_fault_unless_it_is_wrong(cpu, seed):
+    class Uncancelled(mila.ops.CpuLayerNormOp):
+        def _backward(self, input, output_grad, input_grad, state):
+            super()._backward(input, output_grad, input_grad, state)
+            input_grad.copy_from(output_grad)
+
+    config = mila.ops.LayerNormConfig(1)
+    check_op(mila.ops.LayerNormOp(cpu, config), (300, 1), seed=seed)
+    check_op(CpuCosineLossOp(cpu, CosineLossConfig()), (300, 1), seed=seed)
+    with pytest.raises(AssertionError, match="the gradient of input is wrong"):
+        check_op(Uncancelled(cpu, config), (300, 1), seed=seed)
+
+
 def test_the_bases_are_abstract_and_a_missing_device_is_named(cpu, cuda):
     for base in (mila.Operation, mila.UnaryOperation, mila.BinaryOperation):
         with pytest.raises(TypeError, match="abstract"):

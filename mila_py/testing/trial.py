@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mila_py.compute import BuildContext, LossOperation, Operation
+from mila_py.compute import BuildContext, LossOperation, Operation, RowOperation
 from mila_py.compute.build_context import Schedule
 from mila_py.compute.specs import Array
 from mila_py.tensor import DeviceType, Shape, Tensor, TensorDataType
@@ -21,6 +21,9 @@ from mila_py.testing.differences import differentiate, probe_positions
 from mila_py.testing.tolerance import assert_close
 
 _GUARD = 64  # Elements after a tensor that nothing may write to or rely on.
+# A row of one element has no direction or deviation, so its gradient may be exactly 0, from terms
+# that were divided by the element or by √epsilon. A term left out still shows 100 times over.
+_CANCELLED_TERMS = 1000
 
 #: The output, and for each name flat positions and the gradient there.
 Expected: TypeAlias = tuple[Array, Mapping[str, tuple[Any, Array]]]
@@ -200,11 +203,17 @@ class Trial:
         # In a very narrow row the gradient cancels to nothing, but its terms do not.
         spread = max(math.prod(op.extent(shape).features), math.prod(shape) / max(1, expected.size))
         least = _largest(self.host(self.output_grad)) / spread
+        single = isinstance(op, RowOperation) and op.rows(shape).width == 1
         for name, (positions, wanted) in gradients.items():
+            terms = least
+            if single and name in self.inputs and _largest(wanted) < 1e-6 * least:
+                terms *= _CANCELLED_TERMS
+            elif wanted.size == 1:  # No neighbour keeps the scale if it cancels what was there.
+                terms = max(least, _largest(wanted))
             what, got = f"{where}: the gradient of {name}", results[name].reshape(-1)
             if name in before:
                 wanted = wanted + before[name].reshape(-1)[positions].astype(np.float64)
-            close(got[positions], wanted, what, least_scale=least)
+            close(got[positions], wanted, what, least_scale=terms)
             if np.isfinite(wanted).all() and not np.isfinite(got.astype(np.float32)).all():
                 raise AssertionError(f"{what} is unwritten or not finite in places")
 
