@@ -87,11 +87,11 @@ def main() -> None:
         gradients = torch.autograd.grad(loss, (views, weight))
         theirs = loss_of(*torch.rms_norm(views.float(), [WIDTH], weight, EPSILON).to(views.dtype))
         pairs = zip(gradients, torch.autograd.grad(theirs, (views, weight)), strict=True)
-        error = max(float((got - wanted).abs().max() / wanted.abs().max()) for got, wanted in pairs)
+        worst = max(float((got - wanted).abs().max() / wanted.abs().max()) for got, wanted in pairs)
         weight.grad = gradients[1]
         optimizer.step()
         if step in (1, options.steps) or step % 10 == 0:
-            figures = f"loss {loss.item() / ROWS:.4f}, gradients within {error:.1e} of PyTorch's"
+            figures = f"loss {loss.item() / ROWS:.4f}, gradients within {worst:.1e} of PyTorch's"
             print(f"step {step}/{options.steps}: {figures}", flush=True)
 
 

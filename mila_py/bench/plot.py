@@ -32,7 +32,7 @@ def draw(results: Sequence[Result], title: str) -> Figure:
     shares.set_xlabel("share of the measured limit")
     for kind, (name, marker, colour) in _PEERS.items():
         if points := {y: ratio for y, r in rows if (ratio := r.ratio(kind))}:
-            ratios.scatter(list(points.values()), list(points), 24, colour, marker, label=name)
+            ratios.scatter([*points.values()], [*points], 24, colour, marker=marker, label=name)
     ratios.set_xscale("log", base=2)
     ratios.xaxis.set_major_formatter("{x:g}×")
     ratios.xaxis.set_minor_formatter(NullFormatter())

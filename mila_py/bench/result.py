@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
-from mila_py.bench.workload import COMPILED, CUPY, EAGER, GRAPH, OURS
+from mila_py.bench.workload import ALONE, COMPILED, CUPY, EAGER, GRAPH, OURS
 from mila_py.tuning.timer import Timing
 from mila_py.tuning.work import Limits, Work
 
@@ -86,7 +86,7 @@ class Result:
             "bound": self.bound,
             "share_of_limit": self.share_of_limit,
             "share_of_copy": self.share_of_copy,
-            "ratios": {kind: self.ratio(kind) for kind in (EAGER, COMPILED, CUPY, GRAPH)},
+            "ratios": {kind: self.ratio(kind) for kind in (EAGER, COMPILED, CUPY, GRAPH, ALONE)},
             "memory_ratio": self.memory_ratio,
         }
 

@@ -93,7 +93,7 @@ class OpWorkload:
     # As a formula, with the output after `torch`; it gives a forward call that does not allocate.
     into: Callable[..., Call] | None = None
     note: str = ""
-    # As a formula, with `cupy` for `torch`. By default CuPy's arrays go to the op's reference.
+    # As a formula, with `cupy` for `torch`. For the default, see `array_code.prepare`.
     array_code: Formula | None = None
     peak_memory: bool = False  # Whether to measure it, which takes one more call of each side.
 

@@ -27,7 +27,7 @@ def make_op(
         op_class, example = case.op_class, case.config
     config_class: Any = op_class._config_type if example is None else type(example)
     given = dict(map(_setting, settings))
-    if not dataclasses.is_dataclass(config_class):
+    if not (isinstance(config_class, type) and dataclasses.is_dataclass(config_class)):
         raise TypeError(f"{name} must declare a dataclass as its config; otherwise call tune()")
     fields = {field.name: field for field in dataclasses.fields(config_class)}
     if unknown := [key for key in given if key not in fields]:

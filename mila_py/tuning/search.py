@@ -53,6 +53,7 @@ def tune(
         raise ValueError(f"tune: input_shape must have elements, got {input_shape.shape}")
     op._checked_extent("tune", "input_shape", input_shape.shape)
     file = None if records is None else RecordFile(records, "tune: records")
+    show: Callable[[str], object]
     show = functools.partial(print, flush=True) if verbose else lambda text: None
     rig = Rig(op, input_shape)
     try:

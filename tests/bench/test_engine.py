@@ -5,18 +5,33 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from mila_py.bench import OpWorkload, engine, pytorch, run, table, workload_names, workloads_of
+from mila_py import ops
+from mila_py.bench import (
+    OpWorkload,
+    StepWorkload,
+    array_code,
+    engine,
+    pytorch,
+    run,
+    scaling,
+    table,
+    workload_names,
+    workloads_of,
+)
 from mila_py.bench.floors import FLOORS
 from mila_py.bench.workload import BOTH, FORWARD
 from mila_py.bench.workloads import adamw
 from mila_py.bench.workloads.cosine_loss import cosine_embedding_loss, cosine_similarity
+from mila_py.bench.workloads.residual import WORKLOADS as RESIDUALS
 from mila_py.bench.workloads.residual import add, add_into
 from mila_py.cli import main
 from mila_py.ops.cosine_loss import CosineLossConfig, CosineLossOp, CpuCosineLossOp
 from mila_py.ops.residual import ResidualConfig, ResidualOp
 from mila_py.optim import AdamW
+from mila_py.testing.trial import Trial
 from mila_py.tuning import limits
 from mila_py.tuning.timer import Timing
 
@@ -143,6 +158,44 @@ def test_the_simulator_runs_rotated_inputs_and_reports_no_time(cuda, sim, monkey
     assert "tells no time" in table.lines(result)[0]
 
 
+def test_a_gpu_adds_cupys_array_code_and_graph_replay(cuda, times, monkeypatch):
+    times |= {"cupy": 3e-6, "graph": 7e-7}
+    monkeypatch.setattr(pytorch, "load", lambda context: None)
+    monkeypatch.setattr(engine, "tells_time", lambda clock: True)
+    monkeypatch.setattr(limits, "_LEAST_ON_GPU", 4096)
+    monkeypatch.setattr(limits, "cache_bytes", lambda context: 4096)
+    (result,) = run(cuda, RESIDUALS[0])
+    assert (result.rejected, result.bound) == ({}, "memory")
+    assert table.lines(result, on_gpu=True)[0].split()[-3:] == ["3.00×", "0.70", "µs"]
+    (result,) = run(cuda, dataclasses.replace(ADD, array_code=lambda cupy, a, b: a - b))
+    assert list(result.rejected) == ["cupy arrays"]
+
+
+@pytest.mark.parametrize(
+    ("op_class", "config", "shape"),
+    [
+        (ops.ActivationOp, ops.ActivationConfig("silu"), (5, 9)),
+        (ops.CrossEntropyOp, ops.CrossEntropyConfig(), (37, 9)),
+        (ops.AttentionOp, ops.AttentionConfig(4, 8, num_kv_heads=2), (2, 5, 64)),
+    ],
+)
+def test_array_code_computes_the_reference(cpu, op_class, config, shape):
+    trial = Trial(op_class(cpu, config), shape)
+    inputs = {name: trial.host(tensor) for name, tensor in trial.inputs.items()}
+    found = array_code._FORMULAS[op_class.__name__](np, config, **inputs)
+    np.testing.assert_allclose(found, trial.op.reference(list(inputs.values()), {}), atol=1e-12)
+
+
+def test_a_step_that_differs_from_its_peers_gets_no_time(cpu, torch, times):
+    def job(loss):
+        return lambda *arguments: lambda: np.float32(loss)
+
+    (same,) = run(cpu, StepWorkload("job", job(2), {"eager theirs": job(2.001)}))
+    assert same.ratio("eager") == pytest.approx(8)
+    (other,) = run(cpu, StepWorkload("job", job(2), {"eager theirs": job(2.1)}))
+    assert other.timings == {} and "differs from eager theirs" in other.rejected["ours"]
+
+
 def test_every_floor_has_a_workload_and_pytorch_is_not_imported():
     workloads = [workload for name in workload_names() for workload in workloads_of(name)]
     assert len({workload.label for workload in workloads}) == len(workloads)
@@ -167,6 +220,39 @@ def test_the_command_holds_results_to_their_floors(
     assert [rows[0]["seconds"] for rows in report["results"].values()] == [seconds] * 2
 
 
+def test_the_command_fails_on_a_wrong_result_and_plots_the_rest(
+    torch, times, tmp_path, monkeypatch, capsys
+):
+    from mila_py.bench import plot
+
+    figures, draw, path = [], plot.draw, tmp_path / "plot.svg"
+    wrong = dataclasses.replace(COSINE, op_class=AlwaysOne)
+    monkeypatch.setattr("mila_py.bench.workloads_of", lambda name: [wrong, ADD])
+    monkeypatch.setattr(plot, "draw", lambda *given: figures.append(draw(*given)) or figures[0])
+    assert main(["bench", "residual", "--device", "cpu", "--plot", str(path)]) == 1
+    assert "WRONG" in capsys.readouterr().out and "<svg" in path.read_text()
+    shares, ratios = figures[0].axes
+    assert [bar.get_width() for bar in shares.patches] == pytest.approx([0.1])
+    assert [points.get_offsets()[0, 0] for points in ratios.collections] == pytest.approx([8, 4])
+
+
+@pytest.mark.parametrize(("growth", "status"), [(12, 0), (14, 1)])
+def test_time_may_grow_only_as_the_work_does(monkeypatch, tmp_path, growth, status):
+    ours, path = iter([1e-3, growth * 1e-3]), tmp_path / "growth.json"
+
+    def measure(clock, contenders, seconds, used):
+        return dict.fromkeys(contenders, Timing(1e-4, 0, 6)) | {"ours": Timing(next(ours), 0, 6)}
+
+    monkeypatch.setattr(engine, "measure", measure)
+    monkeypatch.setattr(scaling, "_MOST_ELEMENTS", 1000)
+    monkeypatch.setattr("mila_py.bench.memory.peak", lambda context, call, held: held)
+    arguments = ["bench", "residual", "--device", "cpu", "--scaling", "--strict"]
+    assert main([*arguments, "--json", str(path)]) == status
+    (found,) = json.loads(path.read_text())["scaling"]
+    assert found["shapes"] == [[64], [640]]
+    assert [found[name] for name in ("time", "work", "memory")] == pytest.approx([growth, 10, 10])
+
+
 def test_the_command_works_without_pytorch(times, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setattr(pytorch, "remove_page_faults", lambda: True)
@@ -182,6 +268,9 @@ def test_the_command_works_without_pytorch(times, monkeypatch, capsys):
         (["--seconds", "0"], "must be positive"),
         (["--json", "no/such/folder.json"], "a folder that exists"),
         (["--device", "tpu"], "tpu"),
+        (["--plot", "plot.txt"], "must end in"),
+        (["--scaling", "--match", "256"], "takes neither"),
+        (["adamw", "--dtype", "bf16"], "no workload in bf16"),
     ],
 )
 def test_the_command_refuses_bad_arguments(arguments, message, capsys):
