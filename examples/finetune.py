@@ -117,12 +117,9 @@ def finetune(args: Any) -> int:
     settings["text"] = zlib.crc32(ids.tobytes())
     args.out.mkdir(parents=True, exist_ok=True)
     if checkpoint.exists():
-        own_seeds = {n: t.numpy() for n, t in model.persistent_state().items() if "seed" in n}
         saved = mila.load(checkpoint, model, trainer.optimizer)
         if changed := [name for name, value in settings.items() if saved.get(name) != value]:
             raise ValueError(f"{checkpoint} is of a run with another {changed[0]}; change --out")
-        for name, seed in own_seeds.items():  # The file has rank 0's, but dropout must differ.
-            model.persistent_state()[name].copy_from(seed)
         losses = saved["losses"]
         say(f"resuming after step {len(losses)}")
 

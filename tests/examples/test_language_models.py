@@ -1,10 +1,8 @@
 """finetune.py and distill.py, on a tiny model."""
 
 import importlib
-import os
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
+from tests.distributed.launching import launch, needs_mpi
 from tests.models import oracle
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -94,15 +93,13 @@ def test_ctrl_c_saves_and_the_resumed_run_is_the_unbroken_one(run, folder, monke
     np.testing.assert_equal(*files)
 
 
-def test_two_ranks_train_as_one_process_does_on_both_batches(run):
+@needs_mpi
+def test_two_ranks_train_as_one_process_does_on_both_batches(run, folder):
     common = f"{FINETUNE} --steps 5 --dropout 0"
     _, alone = run("finetune", f"{common} --batch 4 --out a")
-    script = [sys.executable, EXAMPLES / "finetune.py", "text.txt", "--batch", "2"]
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", *script, *common.split()]
-    loopback = {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
-    done = subprocess.run(
-        command, env=os.environ | loopback, capture_output=True, text=True, timeout=240, check=True
-    )
+    paths = folder / "text.txt", "--model", folder / "model", "--out", folder / "b"
+    done = launch(2, EXAMPLES / "finetune.py", *common.split(), "--batch", 2, *paths)
+    assert done.returncode == 0, done.stderr
     assert done.stdout.count("2 rank(s)") == 1
     np.testing.assert_allclose(losses_in(done.stdout), losses_in(alone), atol=2e-4)
 

@@ -49,7 +49,8 @@ def test_logits_and_greedy_tokens(ours, theirs, ids):
 
 
 def test_gradients_ten_steps_and_the_saved_result(ours, theirs, ids, tmp_path):
-    oracle.assert_same_gradients(ours, theirs, ids)
-    oracle.assert_same_training(ours, theirs, ids, learning_rate=1e-5)
+    # In FP32, PyTorch's own gradients of SmolLM2 are up to 2e-3 from those that it gives in FP64.
+    oracle.assert_same_gradients(ours, theirs.double(), ids)
+    oracle.assert_same_training(ours, theirs.float(), ids, learning_rate=1e-5)
     ours.save_pretrained(tmp_path)
     oracle.assert_same_logits(ours, oracle.load(tmp_path), ids)
