@@ -38,7 +38,7 @@ def test_every_cpu_schedule_is_right(cpu, plain_case):
 
 def test_every_cuda_schedule_is_right_and_every_choice_is_real(cuda, plain_case, monkeypatch):
     """The plain case, then the first in which each remaining choice makes a difference."""
-    monkeypatch.setattr(cuda, "_multiprocessors", 4)  # So that small inputs fill a real GPU too.
+    monkeypatch.setattr(cuda, "_multiprocessors", 2)  # So that small inputs fill the GPU.
     op = plain_case.make(cuda, "fp32")
     idle = {name for name, values in op.schedule_space().items() if len(values) > 1}
     idle -= choices_checked(op, plain_case.shape)
