@@ -6,10 +6,11 @@ from typing import NamedTuple
 from mila_py.bench.result import Result
 from mila_py.bench.workload import ALONE, BOTH, COMPILED, EAGER, FORWARD
 
-COPY = "copy"
+COPY, MEMORY = "copy", "memory"
+_ROW_OPS = {EAGER: 1.3, COMPILED: 1.3}
 _LARGE_ROWS = {EAGER: 5, COMPILED: 1.6, COPY: 0.85}
 
-# PyTorch's or one rank's time over ours, or our share of the copy's bandwidth.
+# A peer's time or peak memory over ours, or our share of the copy's bandwidth.
 FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("CosineLossOp 128×4096 fp32", FORWARD): {EAGER: 7, COMPILED: 5},
     ("CosineLossOp 128×4096 fp32", BOTH): {EAGER: 12, COMPILED: 5},
@@ -25,6 +26,18 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("ResidualOp 33554432 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", FORWARD): {EAGER: 0.95},
     ("LinearOp 512×576 to 1536 fp32", BOTH): {EAGER: 0.95},
+    ("LayerNormOp 2048×768 fp32", BOTH): _ROW_OPS,
+    ("LayerNormOp 2048×4096 fp32", BOTH): _ROW_OPS,
+    ("SoftmaxOp 2048×768 fp32", BOTH): _ROW_OPS,
+    ("SoftmaxOp 2048×4096 fp32", BOTH): _ROW_OPS,
+    ("GluOp 2048×3072 silu fp32", BOTH): _ROW_OPS,
+    ("GluOp 2048×9728 silu fp32", BOTH): _ROW_OPS,
+    ("RopeOp 2×1024×960 fp32", BOTH): _ROW_OPS,
+    ("RopeOp 2×1024×6144 fp32", BOTH): _ROW_OPS,
+    ("CrossEntropyOp 512×50257 fp32", BOTH): {EAGER: 1.7, COMPILED: 1.7},
+    ("LinearCrossEntropyOp 4096×576 to 49152 fp32", BOTH): {EAGER: 1, COMPILED: 1, MEMORY: 4},
+    ("SmolLM2-135M 4×256 fp32", "step"): {EAGER: 1.15, MEMORY: 1 / 0.8},
+    ("SmolLM2-135M 64 tokens fp32", "greedy decoding"): {EAGER: 2.5},
     ("AttentionOp 2×1024×2304 12/12 heads fp32", BOTH): {EAGER: 1},
     ("AdamW 7086336 in 16 tensors fp32", "step"): {EAGER: 0.95},
     ("Data parallel 2048×576 on 2 CPU ranks fp32", "step"): {ALONE: 1.7},
@@ -55,5 +68,6 @@ class Verdict(NamedTuple):
 
 def verdicts(result: Result) -> Iterator[Verdict]:
     for against, floor in FLOORS.get((result.label, result.passes), {}).items():
-        figure = result.share_of_copy if against == COPY else result.ratio(against)
+        others = {COPY: result.share_of_copy, MEMORY: result.memory_ratio}
+        figure = others[against] if against in others else result.ratio(against)
         yield Verdict(result.label, result.passes, against, floor, figure)

@@ -1,0 +1,57 @@
+"""The manual's `python` blocks run, a page's in order, and its links lead somewhere."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import mila_py as mila
+from tests.conftest import SIMULATOR
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEED_THE_SIMULATOR = ("cuda.md", "simulator.md")  # They use it, or a second GPU.
+
+
+def snippets(page):
+    return list(re.finditer(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+def test_snippets_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
+    if page.name not in NEED_THE_SIMULATOR and SIMULATOR:
+        create = mila.create_context
+
+        def on_the_cpu(device="auto", **options):
+            return create("cpu" if device == "auto" else device, **options)
+
+        monkeypatch.setattr(mila, "create_context", on_the_cpu)
+    elif page.name in NEED_THE_SIMULATOR and not SIMULATOR:
+        pytest.skip("needs the simulator")
+    monkeypatch.chdir(tmp_path)
+    source = "\n".join(match[1] for match in snippets(page))
+    path, module = tmp_path / "page.py", types.ModuleType("page")
+    path.write_text(source)
+    module.__file__ = str(path)
+    monkeypatch.setitem(sys.modules, "page", module)
+    exec(compile(source, path, "exec"), vars(module))
+    printed = capsys.readouterr().out.splitlines()
+    for promised in re.findall(r"^print\(.*\)  # (\[.*|\d+)$", source, re.M):
+        assert promised in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [p.name for p in PAGES[1:] if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
