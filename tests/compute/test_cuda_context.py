@@ -185,3 +185,27 @@ def test_auto_drops_the_other_device_s_options(cupy, monkeypatch):
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: 0)
     monkeypatch.setattr("mila_py.compute.factory.gpu_count", lambda: 0)
     assert mila.create_context(tf32=True, threads=1, seed=2).next_seed() == 2 << 32
+
+
+def test_partial_sums_reach_each_of_three_gradients(cuda):
+    class ThreeGradients(mila.UnaryOperation, mila.compute.CudaRowOperation):
+        def parameter_specs(self, input_shape=None):
+            return [mila.compute.ParameterSpec(n, (40,), mila.compute.constant(1)) for n in "abc"]
+
+        def reference(self, inputs, parameters):
+            return inputs[0]
+
+        def _build(self, build):
+            self._new_gradient_partials()
+
+        def _backward(self, input, output_grad, input_grad, state):
+            for value, name in enumerate("abc", 1):
+                self._gradient_partials(name).fill(value)
+            self._add_gradient_partials(2)
+
+    op, x, grads = ThreeGradients(cuda, None), cuda.ones((2, 40)), [cuda.ones(40) for _ in "abc"]
+    op.set_parameters(*(cuda.ones(40) for _ in "abc"))
+    op.set_gradients(*grads)
+    op.build(x.shape)
+    op.backward(x, x, None)
+    assert [set(grad.numpy()) for grad in grads] == [{3}, {5}, {7}]

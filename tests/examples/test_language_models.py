@@ -56,7 +56,9 @@ FINETUNE = "--model model --device cpu --tokens 8 --learning-rate 0.01 --warmup 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_finetuning_learns_and_leaves_frozen_layers(run, folder, dtype):
-    status, text = run("finetune", f"{FINETUNE} --steps 500 --freeze 1 --save-every 500 --dtype {dtype}")
+    status, text = run(
+        "finetune", f"{FINETUNE} --steps 500 --freeze 1 --save-every 500 --dtype {dtype}"
+    )
     first, last = losses_in(text)
     assert status == 0
     assert last < 0.4 * first

@@ -43,8 +43,6 @@ def test_every_cuda_schedule_is_right_and_every_choice_is_real(cuda, plain_case,
     idle = {name for name, values in op.schedule_space().items() if len(values) > 1}
     idle -= choices_checked(op, plain_case.shape)
     folder = plain_case.op_class.__module__.split(".")[2]
-    if folder == "softmax":  # It keeps no partial sums, so nothing bounds its grid.
-        idle.discard("blocks_per_multiprocessor")
     for case in catalogue.cases_of(folder)[1:]:
         op = case.make(cuda, "fp32")
         if any(matters(op, case.shape, name) for name in idle):

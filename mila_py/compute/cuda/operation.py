@@ -118,7 +118,7 @@ class CudaRowOperation(CudaOperation, RowOperation):
         return self._scratch(name, (min(rows, self._most_partials()), width))
 
     def _new_gradient_partials(self) -> None:
-        """For `_build`: partial sums for one or two parameters with a value for each column."""
+        """For `_build`: partial sums for every parameter, each with a value for each column."""
         width = self.rows(self.build_context.shape).width
         specs = self._current_specs() if self._trains else ()
         self._partials = {spec.name: self._new_partials(spec.name, width) for spec in specs}
@@ -128,13 +128,13 @@ class CudaRowOperation(CudaOperation, RowOperation):
         return self._partials[name] if self.gradient(name) else None
 
     def _add_gradient_partials(self, blocks: int) -> None:
-        """Add the blocks' sums, in order, to the parameters' gradients: one launch."""
+        """Add the blocks' sums, in order, to the parameters' gradients: a launch for each two."""
         wanted = [(p, grad) for name, p in self._partials.items() if (grad := self.gradient(name))]
-        if wanted:
-            first, last = wanted[0], wanted[-1]
+        for pair in (wanted[n : n + 2] for n in range(0, len(wanted), 2)):
+            first, last = pair[0], pair[-1]
             width, dtypes = first[1].size, (first[1].dtype, last[1].dtype)
             kernel = self.context.kernel(_PARTIALS_KERNELS, "add_partials", *dtypes)
-            kernel.launch((-(-width // 32), len(wanted)), (32, 16), blocks, width, *first, *last)
+            kernel.launch((-(-width // 32), len(pair)), (32, 16), blocks, width, *first, *last)
 
 
 class CudaLossOperation(CudaRowOperation, LossOperation):

@@ -1,5 +1,6 @@
 """Softmax on CUDA: one launch each way."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mila_py.compute import CudaRowOperation, State
@@ -10,6 +11,11 @@ KERNELS = Path(__file__).with_name("kernels.cu")
 
 
 class CudaSoftmaxOp(SoftmaxOp, CudaRowOperation):
+    def schedule_space(self) -> Mapping[str, Sequence[int]]:
+        space = dict(super().schedule_space())
+        del space["blocks_per_multiprocessor"]  # It keeps no partial sums, so has no such bound.
+        return space
+
     def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
         self._launch("softmax_forward", state, input, output)
 
