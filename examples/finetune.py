@@ -126,7 +126,9 @@ def finetune(args: Any) -> int:
     interrupted = threading.Event()
     signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     steps = range(len(losses), args.steps)
-    with tqdm(steps, initial=steps.start, total=args.steps, unit="step", disable=not leads) as bar:
+    # In ASCII, because a launcher may cut a rank's output in the middle of a character.
+    style = {"unit": "step", "disable": not leads, "ascii": group.size > 1 or None}
+    with tqdm(steps, initial=steps.start, total=args.steps, **style) as bar:
         for step in bar:
             loss = trainer.step(batches_of(step, ids, group, args), schedule(step, args))
             loss, stop = group.sum(loss / group.size, interrupted.is_set())

@@ -38,8 +38,7 @@ def plan_forward(
     shape = inputs[0].shape
     check_tensor(where, "output", output, op.context, [op.output_type], op.output_shape(shape))
     op._check_bindings(where, shape)
-    borrowed = {**op._parameters, **op._extras}
-    check_writes(where, {"output": output, **state._tensors}, read | borrowed, op.in_place)
+    check_writes(where, {"output": output} | _cached(state), read | _bound(op), op.in_place)
 
     def launch() -> None:
         if inputs[0].size:
@@ -103,13 +102,22 @@ def plan_backward(
             recording.require(state._forward, follows)
         else:
             follows()
-    check_writes(where, written, read | op._parameters | op._extras | state._tensors, op.in_place)
+    check_writes(where, written, read | _bound(op) | _cached(state), op.in_place)
 
     def launch() -> None:
         if written and inputs[0].size:
             hook(*inputs, output_grad, *input_grads, state)
 
     _run(op, state, key or backward_key(state, *inputs, output_grad, *input_grads), launch)
+
+
+def _bound(op: Operation) -> dict[str, Tensor]:
+    """Under names that no argument has, as in `_cached`, so that none hides another."""
+    return {f"the bound {name}": tensor for name, tensor in (op._parameters | op._extras).items()}
+
+
+def _cached(state: State) -> dict[str, Tensor]:
+    return {f"the cached {name}": tensor for name, tensor in state._tensors.items()}
 
 
 def _checked_inputs(op: Operation, where: str, inputs: Sequence[Any]) -> dict[str, Tensor]:

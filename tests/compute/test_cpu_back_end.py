@@ -158,3 +158,28 @@ except RuntimeError as error:
     message = python(setup + CHECK + script, CUDA_VISIBLE_DEVICES="")
     assert f"cuda:0 cannot be used: {cause}" in message
     assert 'create_context("cpu")' in message or "CUDA_VISIBLE_DEVICES" in message
+
+
+def test_methods_of_one_record_hide_neither_fields_nor_methods_of_another(cpu):
+    from typing import NamedTuple
+
+    from mila_py.compute.cpu.jit import cpu_kernel, inline_methods
+
+    class Pair(NamedTuple):
+        total: int  # The name of one of `Row`'s methods, as is `part`.
+        other: int
+
+        def part(self):
+            return self.total - self.other
+
+    inline_methods(Pair)
+    from mila_py.compute.cpu.rows import row_at
+
+    @cpu_kernel
+    def kernel(chunk, chunks, y):
+        pair = Pair(7, 2)
+        y[0], y[1], y[2] = pair.total, pair.part(), row_at(0, 0, 8, 1).part(1, 4).width
+
+    y = cpu.zeros(3)
+    cpu.kernel(kernel).launch(1, y)
+    assert y.numpy().tolist() == [7, 5, 3]

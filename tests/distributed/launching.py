@@ -22,7 +22,7 @@ def launch(ranks, *arguments):
     settings = {"UCX_TLS": "self,sm", "MPIEXEC_TIMEOUT": str(TIMEOUT + 10)}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
-        command, cwd=ROOT, env=os.environ | settings, text=True, **streams
+        command, cwd=ROOT, env=os.environ | settings, errors="replace", **streams
     ) as job:
         try:
             output, errors = job.communicate(timeout=TIMEOUT)

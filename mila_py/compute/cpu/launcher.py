@@ -6,8 +6,10 @@ compiled once for serial and threaded use, and a list of launches runs without P
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,11 +86,23 @@ class CpuKernel:
 def _entry(function: Any, constants: tuple[int, ...], kinds: tuple[Any, ...]) -> int:
     key = (function, constants, kinds)
     if key not in _entries:
-        with global_compiler_lock:
+        with global_compiler_lock, _without_collection():
             if key not in _entries:
                 _entries[key] = _compile_entry(function, constants, kinds)
     address: int = _entries[key].address
     return address
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes millions of objects, and a fifth of its time would go to scanning them."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _compile_entry(function: Any, constants: tuple[int, ...], kinds: tuple[Any, ...]) -> Any:
