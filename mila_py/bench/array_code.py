@@ -19,9 +19,16 @@ def _activation(cupy: Any, config: Any, input: Any) -> Any:
         from cupyx.scipy.special import erf
 
         return input * (1 + erf(input / math.sqrt(2))) / 2
-    if config.function == "silu":
-        return input / (1 + cupy.exp(-input))
-    raise ValueError(f"there is array code for gelu and silu, got {config.function}")
+    formulas = {
+        "gelu_tanh": lambda x: x * (1 + cupy.tanh(0.79788456 * (x + 0.044715 * x * x * x))) / 2,
+        "silu": lambda x: x / (1 + cupy.exp(-x)),
+        "tanh": cupy.tanh,
+        "sigmoid": lambda x: 1 / (1 + cupy.exp(-x)),
+        "mish": lambda x: x * cupy.tanh(cupy.log1p(cupy.exp(x))),
+        "relu": lambda x: cupy.maximum(x, 0),
+        "leaky_relu": lambda x: cupy.where(x > 0, x, config.negative_slope * x),
+    }
+    return formulas[config.function](input)
 
 
 def _cross_entropy(cupy: Any, config: Any, logits: Any, labels: Any) -> Any:

@@ -22,6 +22,7 @@ FEATURES: str = numba.config.CPU_FEATURES
 if FEATURES is None:
     FEATURES = numba.core.codegen.get_host_cpu_features()
 IS_X86 = binding.get_process_triple().startswith(("x86", "amd64"))
+IS_AMD = "+sse4a" in FEATURES  # An extension that no other maker has.
 
 #: Lanes in a vector: at least two of the machine's registers, so that sums have two chains.
 LANES = 32 if "+avx512bw" in FEATURES else 16

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from mila_py.compute.cpu.jit import cpu_kernel, inline, inline_methods
 from mila_py.compute.cpu.lanes import (
+    IS_AMD,
     LANES,
     Lanes,
     first_lanes,
@@ -41,6 +42,8 @@ from mila_py.compute.cpu.spans import (
 
 # Four pages of FP32.
 _LONG = 4096
+# AMD's cores stream a tensor of fewer elements from cache faster when left to themselves.
+_LEAST_TO_PREFETCH = 1 << 20 if IS_AMD else 0
 _ROWS_PER_CARRY = 1024
 
 
@@ -60,10 +63,12 @@ class Row(NamedTuple):
     def quarter(self) -> int:
         """A quarter of a long contiguous row, in whole vectors; 0 for any other row.
 
-        The hardware fetches ahead in each page on its own, so a pass that only reads is faster
+        Intel's cores fetch ahead in each page on its own, so a pass that only reads is faster
         walking the four quarters side by side. `steps_from(4 * quarter)` is what they leave.
+        AMD's are slower that way, and get 0.
         """
-        return 0 if self.strided or self.width < _LONG else self.width // (4 * LANES) * LANES
+        whole = IS_AMD or self.strided or self.width < _LONG
+        return 0 if whole else self.width // (4 * LANES) * LANES
 
     def steps_from(self, start: int) -> range:
         return range(start, self.width, 1 if self.strided else LANES)
@@ -104,7 +109,7 @@ class Row(NamedTuple):
 
     def prefetch_next(self, span: Span, i: int) -> None:
         """Fetch step `i` of the next row, so that memory stays busy during a pass from cache."""
-        if not self.strided:
+        if not self.strided and len(span) >= _LEAST_TO_PREFETCH:
             prefetch(span, self.start + self.width + i)
 
     def load_column(self, span: Span, i: int) -> Lanes:

@@ -16,6 +16,7 @@ from mila_py.compute.cpu.jit import inline, primitive
 from mila_py.compute.cpu.lanes import (
     FLOATS,
     I32,
+    IS_AMD,
     IS_X86,
     LANES,
     WORDS,
@@ -207,10 +208,10 @@ def _stream_or_store(
 def _fetch(
     builder: Any, pointer: Any, storage: TensorDataType, ahead: int = 0, to_write: bool = False
 ) -> None:
-    """Into the first-level cache to write, and the second to read."""
+    """Into the first-level cache to write. To read, Intel's cores are faster with the second."""
     start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     for line in range(ahead, ahead + LANES * storage.itemsize, _CACHE_LINE):
-        hints = I32(int(to_write)), I32(3 if to_write else 2), I32(1)
+        hints = I32(int(to_write)), I32(3 if to_write or IS_AMD else 2), I32(1)
         call_llvm(
             builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I64(line)]), *hints
         )

@@ -42,7 +42,12 @@ def exp(x: Lanes) -> Lanes:
 @inline
 def exp_of_negative(x: Lanes) -> Lanes:
     """e^x for x ≤ 0, as in a softmax, in two thirds of the work. Below 2^−126.5 it gives 0."""
-    x = at_least(x, -88.0)  # Here n is −127, and the bits of 2^n are those of 0.
+    return _exp_in_range(at_least(x, -88.0))  # There n is −127, and 2^n has the bits of 0.
+
+
+@inline
+def _exp_in_range(x: Lanes) -> Lanes:
+    """For |x| ≤ 88."""
     rounded = x * _LOG2_E + (_ROUNDER - 127)
     return _exp_of_remainder(x, rounded - (_ROUNDER - 127)) * from_bits(to_bits(rounded) << 23)
 
@@ -67,6 +72,6 @@ def tanh(x: Lanes) -> Lanes:
     size = at_most(abs(x), 10.0)  # From here on the result is 1.
     s = size * size
     p = -0.33333284 + s * (0.13331486 + s * (-0.053743172 + s * (0.020649709 - s * 0.005716203)))
-    # Near 0 the closed form cancels.
-    result = where(size < 0.625, size + size * s * p, 1.0 - 2.0 / (exp(2.0 * size) + 1.0))
+    large = 1.0 - 2.0 / (_exp_in_range(2.0 * size) + 1.0)  # Near 0 this cancels.
+    result = where(size < 0.625, size + size * s * p, large)
     return from_bits(to_bits(result) | (to_bits(x) & _SIGN_BIT))

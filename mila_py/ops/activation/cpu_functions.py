@@ -4,7 +4,7 @@ import math
 
 from mila_py.compute.cpu.jit import inline
 from mila_py.compute.cpu.lanes import Lanes, at_least, at_most, where
-from mila_py.compute.cpu.vector_math import exp, tanh
+from mila_py.compute.cpu.vector_math import exp, exp_of_negative, tanh
 from mila_py.ops.activation.reference import FUNCTIONS
 
 RELU, LEAKY_RELU, GELU, GELU_TANH, SILU, TANH, SIGMOID, MISH = range(len(FUNCTIONS))
@@ -19,21 +19,26 @@ _CUBIC = 0.044715 * _LINEAR
 @inline
 def sigmoid_gate(x: Lanes) -> tuple[Lanes, Lanes]:
     """With e^-|x|, nothing overflows and neither tail cancels."""
-    e = exp(-abs(x))
+    e = exp_of_negative(-abs(x))
     upper = 1.0 / (1.0 + e)
     lower = e * upper
     return where(x < 0.0, lower, upper), lower * upper
 
 
 @inline
-def gelu_gate(x: Lanes) -> tuple[Lanes, Lanes]:
-    """Φ(-|x|) is e^(-x²/2) times a polynomial in t, fitted to a relative error of 7e-8."""
-    t = 1.0 / (1.0 + 0.25 * abs(x))
-    p = 0.19281329 + t * (-0.19303063 + t * (0.28511643 + t * (-0.1475408 + t * 0.02464987)))
-    p = 0.09978866 + t * (0.09866272 + t * (0.102732256 + t * (0.036808155 + t * p)))
-    bell = exp(-0.5 * x * x)
-    tail = t * p * bell
-    return where(x < 0.0, tail, 1.0 - tail), _PEAK_DENSITY * bell
+def gelu(x: Lanes) -> tuple[Lanes, Lanes]:
+    """x · Φ(x) = max(x, 0) − |x| · Φ(−|x|), and its slope.
+
+    Φ(−|x|) is e^(−x²/2) times a polynomial in t, fitted to a relative error of 7e-8.
+    """
+    size = at_most(abs(x), _FLAT)
+    t = 1.0 / (1.0 + 0.25 * size)
+    s = t * t  # Even and odd terms apart, which halves the chain of dependent steps.
+    even = 0.09978866 + s * (0.102732256 + s * (0.19281329 + s * (0.28511643 + s * 0.02464987)))
+    p = even + t * (0.09866272 + s * (0.036808155 + s * (-0.19303063 - s * 0.1475408)))
+    bell = exp_of_negative(-0.5 * x * x)
+    slope = (t * p - _PEAK_DENSITY * size) * bell
+    return at_least(x, 0.0) - size * t * p * bell, where(x < 0.0, slope, 1.0 - slope)
 
 
 @inline
@@ -66,11 +71,12 @@ def value_and_gradient(
     if function == SIGMOID:
         gate, slope = sigmoid_gate(x)
         return gate, grad * slope
+    if function == GELU:
+        value, slope = gelu(x)
+        return value, grad * slope
     x = at_least(x, -_FLAT)
     near = at_most(x, _FLAT)
-    if function == GELU:
-        gate, slope = gelu_gate(near)
-    elif function == GELU_TANH:
+    if function == GELU_TANH:
         gate, slope = gelu_tanh_gate(near)
     elif function == SILU:
         gate, slope = sigmoid_gate(near)
