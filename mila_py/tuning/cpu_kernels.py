@@ -2,10 +2,12 @@
 
 from mila_py.compute.cpu.jit import cpu_kernel
 from mila_py.compute.cpu.lanes import LANES, lane_numbers, splat, sum_lanes, to_floats
-from mila_py.compute.cpu.spans import Span, load, share_vectors, store_result
+from mila_py.compute.cpu.products import tiles
+from mila_py.compute.cpu.spans import Span, address_of, load, share_vectors, store_result
 
 # Six vectors are twelve registers, which hide a multiply-add's latency on two ports.
 FLOPS_PER_STEP = 6 * 2 * LANES
+FLOPS_PER_STEP_OF_PAIRS = tiles.TILE_ROWS * tiles.TILE_COLUMNS * 4
 
 
 @cpu_kernel
@@ -32,3 +34,15 @@ def multiply_add(chunk: int, chunks: int, steps: int, x: float, y: float, sums: 
     for _ in range(steps):
         a, b, c, d, e, f = a * x + y, b * x + y, c * x + y, d * x + y, e * x + y, f * x + y
     sums[chunk] = sum_lanes(a + b + c + d + e + f)
+
+
+@cpu_kernel
+def multiply_pairs(chunk: int, chunks: int, steps: int, factors: Span, sums: Span) -> None:
+    tile, start = tiles.zero_tile(), address_of(factors, 0)
+    for _ in range(steps):
+        # Three factors for the six rows, since all six would not stay in registers.
+        tile = tiles.add_outer_of_pairs(tile, start, 4, 3, start)
+    total = splat(0)
+    for part in tile:
+        total += part
+    sums[chunk] = sum_lanes(total)

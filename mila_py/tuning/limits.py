@@ -90,11 +90,17 @@ def _transfers(context: ExecutionContext, nbytes: int, only_reads: bool) -> dict
 
 def _peak(context: ExecutionContext, dtype: str) -> tuple[int, Call]:
     """A number of floating-point operations, and a step that does them."""
-    if isinstance(context, CpuExecutionContext):  # Whose arithmetic is FP32 in every dtype.
+    if isinstance(context, CpuExecutionContext):
+        from mila_py.compute.cpu.products.tiles import HAS_PAIRS, TILE_COLUMNS
         from mila_py.tuning import cpu_kernels
 
-        launch, chunks = context.kernel(cpu_kernels.multiply_add).launch, context.threads
-        step = functools.partial(launch, chunks, _PEAK_STEPS, 0.5, 1.0, context.empty(chunks))
+        chunks, sums = context.threads, context.empty(context.threads)
+        if HAS_PAIRS and dtype == "bf16":
+            launch = context.kernel(cpu_kernels.multiply_pairs).launch
+            step = functools.partial(launch, chunks, _PEAK_STEPS, context.ones(TILE_COLUMNS), sums)
+            return chunks * _PEAK_STEPS * cpu_kernels.FLOPS_PER_STEP_OF_PAIRS, step
+        launch = context.kernel(cpu_kernels.multiply_add).launch
+        step = functools.partial(launch, chunks, _PEAK_STEPS, 0.5, 1.0, sums)
         return chunks * _PEAK_STEPS * cpu_kernels.FLOPS_PER_STEP, step
     if not isinstance(context, CudaExecutionContext):
         raise TypeError(f"the arithmetic peak needs a CPU or CUDA context, got {context}")

@@ -145,3 +145,18 @@ def test_cpu_scratch_does_not_grow_with_the_weight(mode):
     op = LinearOp(CpuExecutionContext(threads=2), LinearConfig(576, 49152), "bf16")
     op.build(BuildContext((8192, 576), mode))
     assert op.state_memory_size < 20 << 20  # The weight in FP32 is 108 MiB.
+
+
+@pytest.mark.parametrize("rows", [1153, 2400])
+@pytest.mark.parametrize("inputs", [6, 7])
+def test_bf16_operands_that_outgrow_the_room_for_pairs(cpu, monkeypatch, rows, inputs):
+    """The weight's gradient is then summed a part at a time, or in FP32 if parts would be tiny."""
+    for words in (20_000, 100):
+        monkeypatch.setattr("mila_py.compute.cpu.products.plan._MOST_COPIED", words)
+        check_op(LinearOp(cpu, LinearConfig(inputs, 40), "bf16"), (rows, inputs))
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 2), (70, 33, 200), (200, 577, 65)])
+def test_openblas_on_each_chunk_of_the_result(shape):
+    op = LinearOp(CpuExecutionContext(threads=4), LinearConfig(*shape[1:]))
+    Trial(op, shape[:2], offset=1, schedule={"openblas": 1, "chunks": 4}).verify()

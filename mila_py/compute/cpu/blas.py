@@ -1,6 +1,6 @@
 """A single-threaded OpenBLAS for kernels to call on FP32 tiles. Importing this module loads it.
 
-It needs no scratch. `products.gemm` does, but takes 16-bit data too and is faster on large tiles.
+It needs no scratch. `products.gemm` does, but takes 16-bit data too and is the default.
 """
 
 from __future__ import annotations

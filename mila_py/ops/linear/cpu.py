@@ -1,54 +1,53 @@
 """The linear layer on the CPU."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from mila_py.compute import BuildContext, CpuOperation, State
 from mila_py.ops.linear.op import LinearOp
-from mila_py.tensor import Tensor
+from mila_py.tensor import Tensor, TensorDataType
 
 
 class CpuLinearOp(LinearOp, CpuOperation):
     def schedule_space(self) -> Mapping[str, Sequence[int]]:
-        """The block of a product's second operand that stays in cache; 0 goes by the cache."""
+        """The block of a product's second operand that stays in cache; 0 goes by the cache.
+
+        With `openblas`, that library does the products, and chooses its own blocks.
+        """
         return {
             **super().schedule_space(),
+            **({"openblas": (0, 1)} if self.data_type is TensorDataType.FP32 else {}),
             "block_depth": (0, 128, 256, 384, 768),
             "block_columns": (0, 64, 256, 576),
         }
 
     def _build(self, build: BuildContext) -> None:
-        from mila_py.compute.cpu.products.plan import Products
+        from mila_py.compute.cpu.products.plan import Products, products_of_a_layer
 
-        rows, inputs, outputs = self._sizes(build.shape)
-        sizes = [(rows, outputs, inputs)]
-        if self._trains:
-            sizes += (rows, inputs, outputs), (outputs, inputs, rows)
-        choices = (self._schedule[name] for name in ("chunks", "block_depth", "block_columns"))
-        self._products = Products(self.context, *choices)
-        take = functools.partial(self._scratch, "products")
-        self._products.reserve(take, self.data_type.itemsize < 4, *sizes)
+        products = products_of_a_layer(*self._sizes(build.shape))[: 3 if self._trains else 1]
+        self._products = Products(self.context, self.data_type, self._schedule)
+        self._products.reserve(self._scratch, self.data_type.itemsize < 4, *products)
         if self._trains and self.config.has_bias:
-            self._column_sums = self._scratch("column_sums", outputs)
+            self._column_sums = self._scratch("column_sums", self.config.output_features)
 
     def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
-        rows, inputs, outputs = self._sizes(input.shape)
+        from mila_py.compute.cpu.products.plan import products_of_a_layer
+
+        product, _, _ = products_of_a_layer(*self._sizes(input.shape))
         weight, bias = self._parameters["weight"], self.parameter("bias")
-        size = rows, outputs, inputs
-        self._products.multiply(input, weight, output, size, transpose_b=True, bias=bias)
+        self._products.multiply(product, input, weight, output, bias=bias)
 
     def _backward(
         self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State
     ) -> None:
+        from mila_py.compute.cpu.products.plan import products_of_a_layer
         from mila_py.ops.linear import cpu_kernels
 
         rows, inputs, outputs = self._sizes(input.shape)
-        multiply = self._products.multiply
+        _, for_input, for_weight = products_of_a_layer(rows, inputs, outputs)
         if input_grad is not None:
-            multiply(output_grad, self._parameters["weight"], input_grad, (rows, inputs, outputs))
+            self._products.multiply(for_input, output_grad, self._parameters["weight"], input_grad)
         if (dweight := self.gradient("weight")) is not None:
-            size = outputs, inputs, rows
-            multiply(output_grad, input, dweight, size, transpose_a=True, beta=1.0)
+            self._products.multiply(for_weight, output_grad, input, dweight, beta=1.0)
         if (dbias := self.gradient("bias")) is not None:
             self.context.kernel(cpu_kernels.add_column_sums).launch(
                 self._chunks(output_grad.size), rows, output_grad, self._column_sums, dbias

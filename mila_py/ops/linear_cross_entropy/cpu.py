@@ -1,7 +1,6 @@
 """The output layer and its cross-entropy on the CPU."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from mila_py.compute import BuildContext, CpuRowOperation
@@ -16,31 +15,32 @@ class CpuLinearCrossEntropyOp(LinearCrossEntropyOp, InBlocks, CpuRowOperation):
         return {**super().schedule_space(), "block_rows": (384, 96, 192, 768)}
 
     def _build(self, build: BuildContext) -> None:
-        from mila_py.compute.cpu.products.plan import Products
+        from mila_py.compute.cpu.products.plan import Product, Products, products_of_a_layer
 
         super()._build(build)
         (rows, vocabulary), features = self._logits.shape, self.config.input_features
-        sizes = [(rows, vocabulary, features)]
-        if self._trains:
-            sizes += (rows, features, vocabulary), (vocabulary, features, rows)
-            sizes += [(1, vocabulary, rows)] * self.config.has_bias
-        self._products = Products(self.context, self._schedule["chunks"])
-        self._products.reserve(partial(self._scratch, "products"), False, *sizes)
+        products = [*products_of_a_layer(rows, features, vocabulary)]
+        products += [Product(1, vocabulary, rows)] * self.config.has_bias
+        self._products = Products(self.context, self.data_type, self._schedule)
+        self._products.reserve(self._scratch, False, *products[: None if self._trains else 1])
 
     def _score(self, x: Tensor, logits: Tensor, dlogits: Tensor | None, *arguments: Any) -> None:
+        from mila_py.compute.cpu.products.plan import Product
         from mila_py.ops.linear_cross_entropy.cpu_kernels import score
 
         weight, bias = self._parameters["weight"], self.parameter("bias")
-        size = x.shape[0], logits.shape[1], x.shape[1]
-        self._products.multiply(x, weight, logits, size, transpose_b=True, bias=bias)
+        product = Product(x.shape[0], logits.shape[1], x.shape[1], transpose_b=True)
+        self._products.multiply(product, x, weight, logits, bias=bias)
         self._launch_rows(score, logits.shape, logits, dlogits, *arguments)
 
     def _multiply(
         self, a: Tensor, b: Tensor, c: Tensor, beta: float = 0.0, *, transpose_a: bool = False
     ) -> None:
+        from mila_py.compute.cpu.products.plan import Product
+
         depth, columns = b.shape
-        size = a.size // depth, columns, depth
-        self._products.multiply(a, b, c, size, transpose_a=transpose_a, beta=beta)
+        product = Product(a.size // depth, columns, depth, transpose_a)
+        self._products.multiply(product, a, b, c, beta=beta)
 
     def _reduce(self, losses: Tensor, labels: Tensor, output: Tensor, count: Tensor | None) -> None:
         from mila_py.ops.linear_cross_entropy.cpu_kernels import reduce

@@ -18,15 +18,14 @@ class CpuTokenEmbeddingOp(TokenEmbeddingOp, CpuOperation):
     def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
         from mila_py.ops.token_embedding import cpu_kernels
 
-        self.context.kernel(cpu_kernels.forward).launch(
-            self._chunks(output.size),
-            self.config.embedding_dim,
-            input,
-            self.parameter("weight"),
-            output,
-            self.config.embedding_scale,
-            self._flag,
-        )
+        config, kernel, chunks = self.config, self.context.kernel, self._chunks(output.size)
+        width, scale = config.embedding_dim, config.embedding_scale
+        tensors = input, self.parameter("weight"), output
+        if scale == 1 and self.data_type.itemsize == 2 and width % 2 == 0:
+            sizes = width // 2, config.vocab_size
+            kernel(cpu_kernels.copy_rows).launch(chunks, *sizes, *tensors, self._flag)
+        else:
+            kernel(cpu_kernels.forward).launch(chunks, width, *tensors, scale, self._flag)
 
     def _backward(
         self, input: Tensor, output_grad: Tensor, input_grad: Tensor | None, state: State

@@ -32,6 +32,32 @@ def forward(
 
 
 @cpu_kernel
+def copy_rows(
+    chunk: int,
+    chunks: int,
+    words: int,
+    vocab_size: int,
+    ids: Span,
+    weight: Span,
+    y: Span,
+    flag: Span,
+) -> None:
+    """`forward` with no scale, on rows of whole 32-bit words, which so need no conversion."""
+    source = span_at(ids, address_of(weight, 0), vocab_size * words)
+    target = span_at(ids, address_of(y, 0), len(ids) * words)
+    start, stop = share(len(ids), chunk, chunks)
+    for token in range(start, stop):
+        row, next_row = ids[token] * words, ids[min(token + 1, stop - 1)] * words
+        known = 0 <= row < len(source)
+        if not known:
+            flag[0] = 1
+        for i in range(0, words, LANES):
+            prefetch(source, next_row + i)
+            value = load(source, row + i, words - i if known else 0)
+            store_result(target, token * words + i, words - i, value)
+
+
+@cpu_kernel
 def sort_by_digit(
     chunk: int,
     chunks: int,

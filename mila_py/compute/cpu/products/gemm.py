@@ -20,12 +20,14 @@ from mila_py.compute.cpu.products.packing import (
     pack_rows,
 )
 from mila_py.compute.cpu.products.tiles import (
+    HAS_PAIRS,
     LINE,
     TILE_COLUMNS,
     TILE_ROWS,
     TILE_VECTORS,
     Tile,
     add_outer,
+    add_outer_of_pairs,
     prefetch_line,
     zero_tile,
 )
@@ -61,11 +63,12 @@ def scratch_size(blocks: Blocks, keeps_sums: bool) -> int:
 @inline
 def gemm(
     m: int, n: int, k: int, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix,
-    bias: Span, blocks: Blocks, scratch: Span,
+    bias: Span, blocks: Blocks, scratch: Span, paired: int = 0,
 ) -> None:  # fmt: skip
     """A is m × k with k > 0, B is k × n, and C is not transposed. `bias` is a row, or empty.
 
-    With a `beta` of 0, C is not read. `scratch` is FP32; see `scratch_size`.
+    With a `beta` of 0, C is not read. `scratch` is FP32; see `scratch_size`. If `paired`, each
+    element of A and B is two of BF16; see `pairs.py`.
     """
     pitch = blocks.depth + LANES  # Not a power of two, so that rows fall in different cache sets.
     slab = span_at(scratch, address_of(scratch, blocks.depth * blocks.columns), SLAB_ROWS * pitch)
@@ -84,7 +87,9 @@ def gemm(
                     ahead = _lines_ahead(source, i, depth)
                     for j in range(0, columns, TILE_COLUMNS):
                         target, panel = corner(c, top + i, left + j), address_of(scratch, j * depth)
-                        tile, ahead = _multiply(strip, stride, height, panel, depth, target, ahead)
+                        tile, ahead = _multiply(
+                            strip, stride, height, panel, depth, target, ahead, paired
+                        )
                         kept = Matrix(sums, i * blocks.columns + j, blocks.columns, 0)
                         _finish(
                             tile, height, columns - j, first, last,
@@ -124,9 +129,17 @@ def _lines_ahead(source: Matrix, row: int, depth: int) -> _Lines:
 
 
 @inline
+def _add_step(tile: Tile, strip: int, stride: int, rows: int, panel: int, paired: int) -> Tile:
+    if HAS_PAIRS and paired:
+        return add_outer_of_pairs(tile, strip, stride, rows, panel)
+    return add_outer(tile, strip, stride, rows, panel)
+
+
+@inline
 def _multiply(
-    strip: int, stride: int, rows: int, panel: int, depth: int, target: Matrix, ahead: _Lines
-) -> tuple[Tile, _Lines]:
+    strip: int, stride: int, rows: int, panel: int, depth: int, target: Matrix, ahead: _Lines,
+    paired: int,
+) -> tuple[Tile, _Lines]:  # fmt: skip
     """A tile of sums, and what is left of `ahead`.
 
     Fetches are spread over the loop: a burst would fill the core's miss buffers and stall it.
@@ -144,10 +157,10 @@ def _multiply(
             if at >= ahead.run:
                 start, at = start + ahead.stride, 0
         for _ in range(_UNROLL):
-            tile = add_outer(tile, strip, stride, rows, panel)
+            tile = _add_step(tile, strip, stride, rows, panel, paired)
             strip, panel = strip + 4, panel + 4 * TILE_COLUMNS
     for _ in range(depth % _UNROLL):
-        tile = add_outer(tile, strip, stride, rows, panel)
+        tile = _add_step(tile, strip, stride, rows, panel, paired)
         strip, panel = strip + 4, panel + 4 * TILE_COLUMNS
     return tile, _Lines(start, ahead.run, ahead.stride, ahead.last)
 

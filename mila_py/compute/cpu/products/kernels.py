@@ -17,15 +17,21 @@ def _part(total: int, unit: int, part: int, parts: int) -> tuple[int, int]:
     return first * unit, min(last * unit, total) - first * unit
 
 
-@cpu_kernel
-def product(
-    chunk: int, chunks: int, transpose_a: int, transpose_b: int, m: int, n: int, k: int,
-    a: Span, b: Span, beta: float, c: Span, bias: Span,
-    across: int, block_rows: int, block_depth: int, block_columns: int, scratch: Span,
-) -> None:  # fmt: skip
-    """Each chunk owns a rectangle of C, in a grid that is `across` chunks wide."""
+@inline
+def my_rectangle(chunk: int, chunks: int, m: int, n: int, across: int) -> tuple[int, int, int, int]:
+    """Top, rows, left and columns of this chunk's part of C, in a grid `across` chunks wide."""
     top, rows = _part(m, TILE_ROWS, chunk // across, chunks // across)
     left, columns = _part(n, TILE_COLUMNS, chunk % across, across)
+    return top, rows, left, columns
+
+
+@cpu_kernel
+def product(
+    chunk: int, chunks: int, transpose_a: int, transpose_b: int, paired: int,
+    m: int, n: int, k: int, a: Span, b: Span, beta: float, c: Span, bias: Span,
+    across: int, block_rows: int, block_depth: int, block_columns: int, scratch: Span,
+) -> None:  # fmt: skip
+    top, rows, left, columns = my_rectangle(chunk, chunks, m, n, across)
     size = len(scratch) // chunks
     gemm(
         rows, columns, k, 1.0,
@@ -36,6 +42,7 @@ def product(
         span_at(bias, address_of(bias, left), columns if bias else 0),
         Blocks(block_rows, block_depth, block_columns),
         span_at(scratch, address_of(scratch, chunk * size), size),
+        paired,
     )  # fmt: skip
 
 

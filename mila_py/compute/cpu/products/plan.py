@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from mila_py.compute.cpu.context import CpuExecutionContext
-from mila_py.compute.cpu.products import kernels
+from mila_py.compute.cpu.products import kernels, pairs
 from mila_py.compute.cpu.products.gemm import Blocks, scratch_size
-from mila_py.compute.cpu.products.tiles import TILE_COLUMNS, TILE_ROWS
-from mila_py.tensor import Tensor
+from mila_py.compute.cpu.products.tiles import HAS_PAIRS, TILE_COLUMNS, TILE_ROWS
+from mila_py.tensor import Tensor, TensorDataType
+from mila_py.tensor.shape import ShapeLike
 
 _FEW_ROWS = 4  # Up to here, packing B costs more than it saves.
 _PACKING_ROWS = 32  # Packing a block of B takes as long as multiplying it by this many rows.
 _FMAS_PER_ELEMENT = 32  # Multiply-adds done in the time that one element is streamed.
 _BLOCK_ROWS = 1056  # Bounds the FP32 sums of a 16-bit result.
 _DEPTH = 576
+_MOST_COPIED = 2 << 20  # Words of paired operands. A product that needs more is done in FP32.
 
 
 @functools.cache
@@ -40,49 +43,129 @@ def _even_block(total: int, most: int) -> int:
     return _ceil(tiles, _ceil(tiles, max(1, most // TILE_COLUMNS))) * TILE_COLUMNS
 
 
+class Product(NamedTuple):
+    """C is m × n, and each of its elements sums k terms."""
+
+    m: int
+    n: int
+    k: int
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        return self.m, self.n, self.k
+
+    @property
+    def is_dot_rows(self) -> bool:
+        return self.m <= _FEW_ROWS and self.transpose_b and not self.transpose_a
+
+    @property
+    def copied_words(self) -> int:
+        """To pair its terms, an operand in which they lie a row apart must be copied."""
+        return _ceil(self.k, 2) * (self.m * self.transpose_a + self.n * (not self.transpose_b))
+
+    @property
+    def can_pair(self) -> bool:
+        """An operand that is not copied has no room to pad an odd term."""
+        whole = self.k % 2 == 0 or (self.transpose_a and not self.transpose_b)
+        return whole and self.copied_words <= _MOST_COPIED
+
+
+def products_of_a_layer(rows: int, inputs: int, outputs: int) -> tuple[Product, Product, Product]:
+    """Those for a linear layer's output, its input's gradient and its weight's gradient."""
+    return (
+        Product(rows, outputs, inputs, transpose_b=True),
+        Product(rows, inputs, outputs),
+        Product(outputs, inputs, rows, transpose_a=True),
+    )
+
+
 class Products:
-    """Launches products for one op. A `chunks`, `depth` or `columns` of 0 goes by the size."""
+    """Launches an op's products. A choice that `schedule` lacks, or has as 0, goes by the size."""
 
     def __init__(
-        self, context: CpuExecutionContext, chunks: int = 0, depth: int = 0, columns: int = 0
+        self, context: CpuExecutionContext, dtype: TensorDataType, schedule: Mapping[str, int]
     ) -> None:
-        self._context, self._chunks, self._depth, self._columns = context, chunks, depth, columns
+        self._context, self._chunks = context, schedule.get("chunks")
+        self._depth, self._columns = schedule.get("block_depth"), schedule.get("block_columns")
+        self._by_library = bool(schedule.get("openblas"))
+        self._in_pairs = HAS_PAIRS and dtype is TensorDataType.BF16
         self._scratch: Tensor
+        self._pairs: Tensor
 
     def reserve(
-        self, take: Callable[[tuple[int, int]], Tensor], narrow: bool, *sizes: tuple[int, int, int]
+        self, take: Callable[[str, ShapeLike], Tensor], narrow: bool, *products: Product
     ) -> None:
-        """At build: `take` scratch for products up to each (m, n, k), 16-bit if `narrow`."""
-        chunks = max(self._chunk_count(*size) for size in sizes)
-        self._scratch = take((chunks, max(self._most_scratch(*size, narrow) for size in sizes)))
+        """At build: `take` scratch for products up to each of these, 16-bit if `narrow`."""
+        chunks = max(self._chunk_count(*product.size) for product in products)
+        floats = max(self._most_scratch(*product.size, narrow) for product in products)
+        self._scratch = take("products", (chunks, floats))
+        if self._in_pairs:
+            words = max(product.copied_words for product in products)
+            self._pairs = take("pairs", min(words, _MOST_COPIED))
 
     def multiply(
         self,
+        product: Product,
         a: Tensor,
         b: Tensor,
         c: Tensor,
-        size: tuple[int, int, int],
         *,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
         beta: float = 0.0,
         bias: Tensor | None = None,
     ) -> None:
-        """C = A B + beta · C + bias, where `size` is (m, n, k) and C is m × n."""
-        (m, n, k), context = size, self._context
+        """C = A B + beta · C + bias."""
+        (m, n, k), kernel, turned = product.size, self._context.kernel, product[3:]
         chunks = min(self._chunk_count(m, n, k), self._scratch.shape[0])
-        if m <= _FEW_ROWS and transpose_b and not transpose_a and not beta:
-            context.kernel(kernels.dot_rows).launch(chunks, m, n, k, a, b, c, bias)
+        if product.is_dot_rows and not beta:
+            kernel(kernels.dot_rows).launch(chunks, m, n, k, a, b, c, bias)
             return
+        if self._in_pairs and turned == (True, False) and c.dtype.itemsize == 4:
+            terms = _MOST_COPIED // (m + n) * 2
+            if _DEPTH <= terms < k:  # A weight's gradient over many rows, a part at a time.
+                for first in range(0, k, terms):
+                    part = product._replace(k=min(terms, k - first))
+                    left, right = a.reshape(a.size)[first * m :], b.reshape(b.size)[first * n :]
+                    added = None if first else bias
+                    self.multiply(part, left, right, c, beta=1.0 if first else beta, bias=added)
+                return
         down, across = _grid(m, n, chunks)
-        depth = _even_block(k, self._most_depth(transpose_a))
+        if self._by_library and max(m, n, k) < 2**31:
+            from mila_py.compute.cpu.products import library
+
+            arguments = *turned, m, n, k, a, b, beta, c, bias, across
+            kernel(library.product).launch(down * across, *arguments)
+            return
+        if self._in_pairs and product.can_pair:
+            a, b, k = *self._paired(product, a, b), _ceil(k, 2)
+            chosen = kernel(pairs.product, *turned)
+        else:
+            chosen = kernel(kernels.product, *turned, False)
+        depth = _even_block(k, self._most_depth(product.transpose_a))
         width = _ceil(_ceil(n, TILE_COLUMNS), across) * TILE_COLUMNS
         columns = _even_block(width, self._columns or _cache_floats() // depth)
         rows = min(m, _BLOCK_ROWS) if c.dtype.itemsize < 4 and k > depth else m
-        context.kernel(kernels.product, transpose_a, transpose_b).launch(
+        chosen.launch(
             down * across, m, n, k, a, b, beta, c, bias,
             across, rows, depth, columns, self._scratch[: down * across],
         )  # fmt: skip
+
+    def _paired(self, product: Product, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The operands, with a copy in place of each whose terms lie a row apart."""
+        free, k = self._pairs, product.k
+
+        def copy(source: Tensor, width: int) -> Tensor:
+            nonlocal free
+            words, free = free[: _ceil(k, 2) * width], free[_ceil(k, 2) * width :]
+            chunks = self._chunks or self._context.chunks(k * width)
+            self._context.kernel(pairs.pair_rows).launch(chunks, k, width, source, words)
+            return words
+
+        return (
+            copy(a, product.m) if product.transpose_a else a,
+            b if product.transpose_b else copy(b, product.n),
+        )
 
     def _most_depth(self, transpose_a: bool) -> int:
         return self._depth or (256 if transpose_a else _DEPTH)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -9,8 +10,10 @@ from numba.core import cgutils, types
 
 from mila_py.compute.cpu.jit import primitive
 from mila_py.compute.cpu.lanes import (
+    FEATURES,
     FLOATS,
     I32,
+    IS_AMD,
     LANES,
     Lanes,
     call_llvm,
@@ -28,6 +31,8 @@ TILE_VECTORS = 2 if LANES == 32 else 1
 TILE_COLUMNS = TILE_VECTORS * LANES
 SQUARE = LANES // 2
 LINE = 64  # Bytes in a cache line.
+# Intel's cores have the instruction too, but it does no more there than two multiply-adds.
+HAS_PAIRS = IS_AMD and LANES == 32 and "+avx512bf16" in FEATURES
 
 Tile: TypeAlias = tuple[Lanes, ...]  # Row by row.
 
@@ -47,6 +52,11 @@ def add_outer(tile: Tile, column: int, stride: int, rows: int, row: int) -> Tile
     kernel_only()
 
 
+def add_outer_of_pairs(tile: Tile, column: int, stride: int, rows: int, row: int) -> Tile:
+    """As `add_outer` with dot products of pairs of BF16, if the machine `HAS_PAIRS`."""
+    kernel_only()
+
+
 def transpose_square(source: Span, at: int, stride: int, target: Span, to: int, pitch: int) -> None:
     """Widen and transpose `SQUARE` rows of `SQUARE` elements into an FP32 target."""
     kernel_only()
@@ -62,23 +72,57 @@ def _zero_tile(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.make_tuple(builder, _TILE, [vector_of(_FLOAT)(None)] * len(_TILE))
 
 
-@primitive(
-    add_outer,
-    lambda tile, column, stride, rows, row: _TILE(_TILE, *[types.int64] * 4),
-    (types.UniTuple, *[types.Integer] * 4),
-)
-def _add_outer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    tile, column, stride, rows, row = values
-    vector, sums = vector_of(_FLOAT), cgutils.unpack_tuple(builder, tile)
-    start = builder.inttoptr(row, vector.as_pointer())
-    parts = [builder.load(builder.gep(start, [_I64(n)]), align=4) for n in range(TILE_VECTORS)]
-    for i in range(TILE_ROWS):
-        clamped = call_llvm(builder, "llvm.smin.i64", _I64, _I64(i), builder.sub(rows, _I64(1)))
-        address = builder.add(column, builder.mul(clamped, stride))
-        factor = spread(builder, builder.load(builder.inttoptr(address, _FLOAT.as_pointer())))
-        for n, part in enumerate(parts, i * TILE_VECTORS):
-            sums[n] = call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", vector, factor, part, sums[n])
-    return context.make_tuple(builder, _TILE, sums)
+class _Bf16(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BF16S = ir.VectorType(_Bf16(), 32)
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", total.type, a, b, total)
+
+
+def _dot_add(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    if not HAS_PAIRS:  # Never reached, but it must compile.
+        return total
+
+    def pick(first: Any, second: Any, start: int, count: int) -> Any:
+        order = ir.VectorType(I32, count)(list(range(start, start + count)))
+        return builder.shuffle_vector(first, second, order)
+
+    halves = []
+    for start in (0, 16):  # A register at a time.
+        sums, *factors = (pick(value, value, start, 16) for value in (total, a, b))
+        pairs = [builder.bitcast(factor, _BF16S) for factor in factors]
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        halves.append(call_llvm(builder, name, sums.type, sums, *pairs))
+    return pick(halves[0], halves[1], 0, 32)
+
+
+def _define_outer(function: Any, add: Callable[..., Any]) -> None:
+    @primitive(
+        function,
+        lambda tile, column, stride, rows, row: _TILE(_TILE, *[types.int64] * 4),
+        (types.UniTuple, *[types.Integer] * 4),
+    )
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        tile, column, stride, rows, row = values
+        sums, last = cgutils.unpack_tuple(builder, tile), builder.sub(rows, _I64(1))
+        start = builder.inttoptr(row, vector_of(_FLOAT).as_pointer())
+        parts = [builder.load(builder.gep(start, [_I64(n)]), align=4) for n in range(TILE_VECTORS)]
+        for i in range(TILE_ROWS):
+            clamped = call_llvm(builder, "llvm.smin.i64", _I64, _I64(i), last)
+            address = builder.add(column, builder.mul(clamped, stride))
+            factor = builder.load(builder.inttoptr(address, _FLOAT.as_pointer()), align=2)
+            for n, part in enumerate(parts, i * TILE_VECTORS):
+                sums[n] = add(builder, spread(builder, factor), part, sums[n])
+        return context.make_tuple(builder, _TILE, sums)
+
+
+_define_outer(add_outer, _multiply_add)
+_define_outer(add_outer_of_pairs, _dot_add)
 
 
 def _square_signature(source: Any, at: Any, stride: Any, target: Any, to: Any, pitch: Any) -> Any:
