@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self, TypeAlias
 
 from mila_py.compute import ExecutionContext, RuntimeMode, TrainingMode
 from mila_py.compute.tensor_checks import check_tensor
@@ -66,6 +66,10 @@ class Component(ABC):
         plan = Plan(self.context, int(seed), runtime_mode, cache_length)
         plan.for_op(shape)
         self._check_shape(where, "", shape)
+        Component._last_build = this_build = object()
+        for position, component in enumerate(self._stations()):
+            if component is not None:
+                component._place = this_build, position
         try:
             self._build(plan, Site("", shape))
             if plan.trains:
@@ -77,7 +81,8 @@ class Component(ABC):
 
     @property
     def is_built(self) -> bool:
-        return all(layer._built_shape is not None for _, layer in self._layers())
+        built = all(part is None or part._built_shape is not None for part in self._stations())
+        return built and self._is_in_built_order()
 
     def output_shape(self, input_shape: ShapeLike) -> Shape:
         return self._check_shape(f"{self._name}.output_shape", "", as_shape(input_shape))
@@ -86,6 +91,7 @@ class Component(ABC):
         """The output, as a view that is good until a later call overwrites it."""
         where = f"{self._name}.forward"
         check_tensor(where, "x", x, self.context)
+        self._require_built_order(where)
         output = self._forward(Flow(x)).settled()
         return self._output_buffer.lend(output.shape, where)
 
@@ -97,6 +103,7 @@ class Component(ABC):
         """
         where = f"{self._name}.backward"
         check_tensor(where, "x", x, self.context)
+        self._require_built_order(where)
         wanted = input_grad and x.dtype.is_floating
         output = self._check_backward(where, x, wanted)
         check_tensor(where, "output_grad", output_grad, self.context, [output.dtype], output.shape)
@@ -161,6 +168,10 @@ class Component(ABC):
     # The tree
 
     _built_shape: Shape | None = None
+    _place: tuple[object, int] = (None, 0)  # Which build it was last part of, and where in it.
+    # Replaced by every build, so that a call learns by one comparison that there has been none.
+    _last_build: ClassVar[object] = object()
+    _order_checked_after: object = None
 
     @property
     def _name(self) -> str:
@@ -182,6 +193,30 @@ class Component(ABC):
     def _layers(self, path: str = "") -> Iterator[tuple[str, Layer]]:
         for name, part in self._parts.items():
             yield from part._layers(dotted(path, name))
+
+    def _stations(self) -> Iterator[Component | None]:
+        """The owners of buffers, as a forward meets them. None ends each branch of a `Skip`."""
+        for part in self._parts.values():
+            yield from part._stations()
+
+    def _is_in_built_order(self) -> bool:
+        """Parts of one build take turns with buffers, which is right only as they then stood."""
+        shifts: dict[object, int] = {}
+        for position, part in enumerate(self._stations()):
+            if part is not None and part._built_shape is not None:
+                build, planned = part._place
+                if shifts.setdefault(build, planned - position) != planned - position:
+                    return False
+        return True
+
+    def _require_built_order(self, where: str) -> None:
+        last_build = Component._last_build
+        if self._order_checked_after is not last_build and not self._is_in_built_order():
+            raise RuntimeError(
+                f"{where}: its parts were last built in another arrangement; call "
+                "build(input_shape), or to keep both, make one of them from part.share()"
+            )
+        self._order_checked_after = last_build
 
     def _tensors(self) -> set[Tensor]:
         return set().union(*(part._tensors() for part in self._parts.values()))

@@ -96,6 +96,9 @@ class Layer(Component):
     def _layers(self, path: str = "") -> Iterator[tuple[str, Layer]]:
         yield path, self
 
+    def _stations(self) -> Iterator[Component | None]:
+        yield self
+
     def _tensors(self) -> set[Tensor]:
         parameters = [slot.parameter for slot in self._slots.values() if slot.parameter]
         found = [tensor for p in parameters for tensor in (p.value, p._grad)]
@@ -149,7 +152,8 @@ class Layer(Component):
         self._bind()
         shape = op.output_shape(site.shape)
         # Outside a Skip, a slice of the model may end anywhere and hand the output to its caller.
-        self._repeats = site.in_skip and site.need is Need.VALUES and op.cheap_to_repeat
+        repeatable = op.cheap_to_repeat and self._input_need is Need.KEPT
+        self._repeats = site.in_skip and site.need is Need.VALUES and repeatable
         passing = self._repeats or (site.in_skip and site.need is Need.NOTHING)
         pool = "outputs" if (passing if plan.trains else not site.is_last) else None
         self._output = plan.buffer(pool, shape, op.output_type, site.inputs + site.held)

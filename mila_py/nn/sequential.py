@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, overload
 
 from mila_py.compute import UnaryOperation
-from mila_py.nn.buffers import Buffer, Flow, Plan
+from mila_py.nn.buffers import Buffer, Flow, Need, Plan
 from mila_py.nn.component import Buffers, Component, Site, dotted
 from mila_py.nn.layer import as_component
 from mila_py.tensor import Shape, Tensor
@@ -97,6 +97,9 @@ class Sequential(Component):
         first = self._order[0]
         self._input_type, self._output_type = first._input_type, self._order[-1]._output_type
         self._input_need, self._takes_addend = first._input_need, first._takes_addend
+        # A repeat would come before the later parts' backward, whose repeats may take its buffer.
+        if self._input_need is Need.VALUES and len(self) > 1:
+            self._input_need = Need.KEPT
         return shape
 
     def _build(self, plan: Plan, site: Site) -> tuple[Shape, Buffers]:

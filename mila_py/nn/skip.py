@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from mila_py.compute import UnaryOperation
@@ -64,6 +64,12 @@ class Skip(Component):
         if self._shortcut is None:
             return {"part": self._part}
         return {"part": self._part, "shortcut": self._shortcut}
+
+    def _stations(self) -> Iterator[Component | None]:
+        yield self
+        for part in self._parts.values():
+            yield from part._stations()
+            yield None
 
     def _tensors(self) -> set[Tensor]:
         return super()._tensors() | {buffer.tensor for buffer in self._buffers.values()}

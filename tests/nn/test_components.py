@@ -105,6 +105,46 @@ def test_any_tree_trains_and_infers(cpu, seed):
     assert_matches_autograd(twin)
 
 
+def test_a_repeated_output_outlasts_the_repeats_of_a_nested_part(cpu):
+    model = nn.Skip(nn.Sequential(norm(cpu), nn.Sequential(linear(cpu), tanh(cpu), linear(cpu))))
+    model.build((7, WIDTH))
+    assert_matches_autograd(model)
+
+
+def test_an_op_whose_input_is_not_kept_is_not_repeated(cpu):
+    class CheapRope(type(ops.RopeOp(cpu, ops.RopeConfig(1, 2)))):
+        cheap_to_repeat = True
+
+    x, gradients = cpu.tensor(np.random.default_rng(0).normal(size=(1, 4, 6))), []
+    for kind in (ops.RopeOp, CheapRope):
+        first, second, third = (linear(cpu, 6, 6) for _ in range(3))
+        rope = kind(cpu, ops.RopeConfig(1, 2))
+        model = nn.Skip(nn.Sequential(first, rope, second, tanh(cpu), third))
+        model.build(x.shape)
+        model.backward(x, model.forward(x))
+        gradients.append([parameter.grad.numpy() for parameter in model.parameters().values()])
+    np.testing.assert_equal(*gradients)
+
+
+@pytest.mark.parametrize("mode", RuntimeMode)
+def test_built_parts_in_another_arrangement_must_be_built_again(cpu, mode):
+    model, x = nn.Sequential(*(block(cpu) for _ in range(3))), cpu.ones((5, WIDTH))
+    model.build(x.shape, runtime_mode=mode)
+    model[1].build(x.shape, runtime_mode=mode)
+    assert_matches_autograd(model)
+    model.build(x.shape, runtime_mode=mode)
+    assert not nn.Skip(model[0]).is_built
+    for parts in ([model[1], model[0]], [model[0].part, model[1]], [model[0], model[2]]):
+        other = nn.Sequential(*parts)
+        assert not other.is_built
+        with pytest.raises(RuntimeError, match="last built in another arrangement"):
+            other.forward(x)
+    other.build(x.shape, runtime_mode=mode)
+    assert_matches_autograd(other)
+    with pytest.raises(RuntimeError, match="last built in another arrangement"):
+        model.backward(x, x)
+
+
 def test_a_residual_network_on_each_device(ctx):
     model = network(ctx)
     model.build((7, WIDTH))
