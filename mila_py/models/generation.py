@@ -27,6 +27,8 @@ def generate(
     stop_ids: Iterable[int] | None,
 ) -> list[list[int]]:
     model.context._refuse_in_capture("generate()")
+    if not isinstance(prompts, Iterable):
+        raise TypeError(f"generate: prompts must be a list of lists of token ids, got {prompts!r}")
     rows = [_prompt(n, prompt, model.config.vocab_size) for n, prompt in enumerate(prompts)]
     stops = _stops(model.config.end_token_ids if stop_ids is None else stop_ids)
     if not is_integer(max_new_tokens) or max_new_tokens < 0:

@@ -100,7 +100,7 @@ class LanguageModel(nn.Sequential):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write what transformers and `from_pretrained` read. Each file is replaced whole."""
         self.context.synchronize()
-        folder = Path(folder)
+        folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         write_weights(folder / WEIGHTS, self.config, self.parameters())
         dtype = dict.fromkeys(("dtype", "torch_dtype"), self.data_type.numpy_dtype.name)

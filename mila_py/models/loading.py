@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mila_py.compute import ExecutionContext, TrainingMode
-from mila_py.models.config import ModelConfig, Weight
+from mila_py.models.config import EMBEDDING, ModelConfig, Weight
 from mila_py.models.gpt2 import Gpt2Config
 from mila_py.models.language_model import LanguageModel
 from mila_py.models.llama import LlamaConfig
@@ -77,7 +77,11 @@ def from_config(
             return np.full(weight.shape, weight.name.endswith("weight"), np.float32)
         rng = np.random.default_rng([seed, zlib.crc32(weight.name.encode())])
         deviation = np.float32(config.initializer_range * weight.initial_scale)
-        return deviation * rng.standard_normal(weight.shape, np.float32)
+        values = deviation * rng.standard_normal(weight.shape, np.float32)
+        padding_id = config.padding_id if isinstance(config, LlamaConfig) else None
+        if weight.name == EMBEDDING and padding_id is not None:
+            values[padding_id] = 0
+        return values
 
     return LanguageModel._make(ctx, config, data_type, draw)
 

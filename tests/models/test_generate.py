@@ -58,6 +58,7 @@ def test_nothing_to_do(model):
 @pytest.mark.parametrize(
     ("prompts", "count", "options", "error", "text"),
     [
+        (None, 1, {}, TypeError, "prompts must be a list"),
         ([1, 2], 1, {}, TypeError, "prompt 0 must be a list of token ids"),
         (["text"], 1, {}, TypeError, "prompt 0 must be a list of token ids"),
         ([[1], []], 1, {}, ValueError, "prompt 1 is empty"),

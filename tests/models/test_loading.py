@@ -199,6 +199,21 @@ def test_a_fresh_model_starts_as_one_of_transformers_does(cpu, config, tmp_path)
     assert (values(models.from_config(cpu, config, seed=2)) != values(ours)).any()
 
 
+def test_a_fresh_padding_row_is_zero(cpu):
+    sizes = {"vocab_size": 4, "embedding_dim": 4, "num_layers": 1, "num_heads": 1}
+    model = models.from_config(cpu, models.LlamaConfig(**sizes, padding_id=2))
+    table = model.parameters()["embed.token.weight"].value.numpy()
+    assert table.any(axis=1).tolist() == [True, True, False, True]
+
+
+def test_a_folder_under_the_home_is_the_same_for_both(cpu, theirs, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    model = models.from_pretrained(cpu, "~")
+    model.save_pretrained("~/copy")
+    assert models.from_pretrained(cpu, "~/copy").config == model.config
+
+
 def test_16_bit_weights_on_a_gpu_are_saved_as_they_are(cuda, theirs, tmp_path):
     models.from_pretrained(cuda, tmp_path, "bf16").save_pretrained(tmp_path / "new" / "folder")
     saved = oracle.load(tmp_path / "new" / "folder").state_dict()
