@@ -80,6 +80,26 @@ def test_products_for_each_block(sim, cuda):
     assert products(trial.forward) == 1 and trial.output.item() == loss
 
 
+def test_an_odd_vocabulary_keeps_the_large_products_aligned(cuda, dtype, monkeypatch):
+    """By the conditions of "Tensor Core Usage" in cuBLAS's documentation."""
+    gemm, aligned = cuda.cublas.gemm, []
+
+    def spy(*matrices, **options):
+        if min(min(matrix.shape) for matrix in matrices) > 1:
+            aligned.append(
+                not any(
+                    count * matrix.tensor.dtype.itemsize % 16
+                    for matrix in matrices
+                    for count in (matrix.columns, matrix.leading or 0, matrix.offset)
+                )
+            )
+        gemm(*matrices, **options)
+
+    monkeypatch.setattr(cuda.cublas, "gemm", spy)
+    Trial(make(cuda, 8, 41, dtype), (9, 8)).verify()
+    assert len(aligned) >= 3 and all(aligned)
+
+
 def test_a_parameter_frozen_during_forward_needs_another_forward(ctx):
     trial = Trial(make(ctx), (9, 8))
     trial.op.freeze("weight")

@@ -23,7 +23,7 @@ class InBlocks(LabelLossOperation[LinearCrossEntropyConfig]):
     def _build(self, build: BuildContext) -> None:
         rows, vocabulary = self.rows(build.shape).total, self.config.output_features
         self._block_rows = max(1, min(rows, self._schedule["block_rows"]))
-        block = self._block_rows, vocabulary
+        block = self._block_rows, self._pitch
         self._out_of_range = self._new_range_flag(vocabulary)
         self._logits = self._dlogits = self._scratch("logits", block)
         if self._reduction != "none":
@@ -116,6 +116,11 @@ class InBlocks(LabelLossOperation[LinearCrossEntropyConfig]):
             if "bias" in sums:
                 ones = self._ones[:rows].reshape((1, rows))
                 self._multiply(ones, dlogits, sums["bias"].reshape((1, vocabulary)), beta)
+
+    @property
+    def _pitch(self) -> int:
+        """Elements from one row of logits to the next. Any beyond the vocabulary are not used."""
+        return self.config.output_features
 
     @property
     def _lift(self) -> float:

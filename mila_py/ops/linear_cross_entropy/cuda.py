@@ -1,4 +1,9 @@
-"""The output layer and its cross-entropy on CUDA. The products are cuBLAS's."""
+"""The output layer and its cross-entropy on CUDA. The products are cuBLAS's.
+
+cuBLAS's fast tensor-core kernels need each stored row to be whole 16-byte packs, which a vocabulary
+such as GPT-2's 50,257 is not. So rows of logits are padded, and the last few classes get products
+of their own.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,17 +42,38 @@ class CudaLinearCrossEntropyOp(LinearCrossEntropyOp, InBlocks, CudaRowOperation)
         super()._build(build)
         self._cublas = self.context.cublas
 
+    @property
+    def _pack(self) -> int:
+        return PACK_BYTES // self.data_type.itemsize
+
+    @property
+    def _pitch(self) -> int:
+        return -(-self.config.output_features // self._pack) * self._pack
+
+    def _parts(self, size: int) -> list[slice]:
+        """The whole packs, and then what is left over."""
+        whole = size - size % self._pack
+        return [slice(*ends) for ends in ((0, whole), (whole, size)) if ends[0] < ends[1]]
+
     def _score(self, x: Tensor, logits: Tensor, dlogits: Tensor | None, *arguments: Any) -> None:
-        self._cublas.gemm(_matrix(x), _matrix(self._parameters["weight"]).T, _matrix(logits))
+        weight, vocabulary = self._parameters["weight"], self.config.output_features
+        for part in self._parts(vocabulary):
+            self._cublas.gemm(_matrix(x), _matrix(weight[part]).T, _columns(logits, part))
         tensors = logits, self.parameter("bias"), dlogits
-        name = "linear_cross_entropy_score"
-        self._launch_rows(KERNELS, name, logits.shape, *tensors, *arguments, packed=tensors)
+        name, shape = "linear_cross_entropy_score", (x.shape[0], vocabulary)
+        self._launch_rows(KERNELS, name, shape, self._pitch, *tensors, *arguments, packed=tensors)
 
     def _multiply(
         self, a: Tensor, b: Tensor, c: Tensor, beta: float = 0.0, *, transpose_a: bool = False
     ) -> None:
-        left = _matrix(a).T if transpose_a else _matrix(a)
-        self._cublas.gemm(left, _matrix(b), Matrix(c, left.shape[0], b.shape[1]), beta=beta)
+        gemm, width = self._cublas.gemm, c.shape[1]
+        if transpose_a:
+            for part in self._parts(c.shape[0]):
+                gemm(_columns(a, part).T, _matrix(b), _matrix(c[part]), beta=beta)
+            return
+        for part in self._parts(b.shape[0]):
+            right, result = _columns(b[part], slice(0, width)), Matrix(c, a.shape[0], width)
+            gemm(_columns(a, part), right, result, beta=1.0 if part.start else beta)
 
     def _reduce(self, losses: Tensor, labels: Tensor, output: Tensor, count: Tensor | None) -> None:
         counting = self.config.output_features, self.config.ignore_index, self._reduction_code
@@ -64,3 +90,8 @@ class CudaLinearCrossEntropyOp(LinearCrossEntropyOp, InBlocks, CudaRowOperation)
 def _matrix(tensor: Tensor) -> Matrix:
     rows, columns = tensor.shape
     return Matrix(tensor, rows, columns)
+
+
+def _columns(tensor: Tensor, part: slice) -> Matrix:
+    rows, pitch = tensor.shape
+    return Matrix(tensor, rows, part.stop - part.start, part.start, pitch)

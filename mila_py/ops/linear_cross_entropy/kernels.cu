@@ -3,15 +3,16 @@
 #include "elementwise.cuh"
 
 // Each row's loss and gradient, from FP32 logits that still lack their bias. In FP32, `dlogits`
-// is `logits`.
+// is `logits`. Rows are `pitch` apart, which is `width` wherever they are loaded in packs.
 // variants: T; LAYOUT = 0 | 1 | 2 | 3
 template <class T, int LAYOUT>
 __global__ void __launch_bounds__(MOST_THREADS, 2)
-linear_cross_entropy_score(i64 rows, i64 width, i64 inner, const float* logits,
+linear_cross_entropy_score(i64 rows, i64 width, i64 inner, i64 pitch, const float* logits,
                            const T* __restrict__ bias, T* dlogits, const int* __restrict__ labels,
                            int ignore_index, float smoothing, float* losses, int* out_of_range,
                            const float* __restrict__ row_grads, float factor) {
     Row<T, LAYOUT> row(rows, width, inner);
+    if constexpr (LAYOUT >= SCALAR_HELD) row.start = row.number * pitch;
     const auto products = row.read(logits);
     const auto logit = [&](auto at) {
         return bias ? products[at] + row.load_column(bias, at) : products[at];
