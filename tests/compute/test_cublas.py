@@ -166,3 +166,18 @@ def test_a_dead_contexts_handle_serves_the_next(cuda):
     gc.collect()
     assert cuda.cublas._handle == handle
     assert scaled_identity(cuda) == {1 + 2**-12}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "ending"),
+    [(75, "bf16", "is sm_75; use fp16 or fp32"), (75, "fp16", "TED"), (80, "bf16", "TED")],
+)
+def test_a_refused_product_names_a_gpu_too_old_for_bf16(
+    cuda, monkeypatch, architecture, dtype, ending
+):
+    monkeypatch.setattr(cuda.cublas, "_architecture", architecture)
+    monkeypatch.setitem(cublas._functions(), "cublasGemmEx", lambda *arguments: 15)
+    a, c = Matrix(cuda.ones(4, dtype), 2, 2), Matrix(cuda.empty(4), 2, 2)
+    with pytest.raises(RuntimeError, match="failed with CUBLAS_STATUS_NOT_SUPPORTED") as raised:
+        cuda.cublas.gemm(a, a, c)
+    assert str(raised.value).endswith(ending)

@@ -105,9 +105,9 @@ class Cublas:
         self._stream: int | None = None
         idle = _idle_handles[context.device.index]
         with context._current():
+            self._architecture = int(context._cupy.cuda.Device().compute_capability)
             # The sizes that cuBLAS recommends from Hopper on, and before it.
-            recent = int(context._cupy.cuda.Device().compute_capability) >= 90
-            self._workspace = context.empty(((32 if recent else 4) << 20) // 4)
+            self._workspace = context.empty(((32 if self._architecture >= 90 else 4) << 20) // 4)
             self._handle = idle.pop() if idle else _new_handle()
         weakref.finalize(self, idle.append, self._handle)
 
@@ -154,7 +154,7 @@ class Cublas:
             CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else CUBLAS_COMPUTE_32F,
             CUBLAS_GEMM_DEFAULT,
         )
-        launch = functools.partial(self._launch, name, arguments)
+        launch = functools.partial(self._launch, name, arguments, dtype=dtype)
         self._context._submit(launch, [a.tensor, b.tensor, c.tensor])
 
     def _describe(self, name: str, matrix: Matrix, batches: int) -> tuple[int, int, int, int]:
@@ -182,7 +182,9 @@ class Cublas:
         address = tensor.address + offset * tensor.dtype.itemsize
         return address, _DATA_TYPES[tensor.dtype], max(1, leading), stride
 
-    def _launch(self, name: str, arguments: tuple[Any, ...], stream: Any) -> None:
+    def _launch(
+        self, name: str, arguments: tuple[Any, ...], stream: Any, *, dtype: TensorDataType
+    ) -> None:
         with self._lock:
             if stream.ptr != self._stream:
                 self._stream, workspace = None, self._workspace
@@ -190,7 +192,15 @@ class Cublas:
                 _call("cublasSetStream_v2", self._handle, stream.ptr)
                 _call("cublasSetWorkspace_v2", self._handle, workspace.address, workspace.nbytes)
                 self._stream = stream.ptr
-            _call(name, *arguments)
+            try:
+                _call(name, *arguments)
+            except RuntimeError as error:
+                if dtype is not TensorDataType.BF16 or self._architecture >= 80:
+                    raise
+                raise RuntimeError(
+                    f"{error}: not all bf16 products exist before sm_80, and this GPU is "
+                    f"sm_{self._architecture}; use fp16 or fp32"
+                ) from None
 
 
 def _new_handle() -> int:
