@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import errors, shadow
+from . import errors, races, shadow
 
 Array = NDArray[Any]
 
@@ -115,7 +115,7 @@ class Memory:
 
     def now(self) -> int:
         """A stamp after every access so far and before every later one."""
-        return int(self.state["time"]) + 1 << shadow.TIME_SHIFT
+        return int(self.state["time"]) + 1 << races.TIME_SHIFT
 
     def begin(self, device: int, unordered: list[tuple[int, int, str]]) -> None:
         """Starts an operation. `unordered` has the stamps and names of those it may overlap."""

@@ -1,4 +1,4 @@
-"""What barriers, fences and atomics order within a launch; `shadow` reads the result.
+"""What barriers, fences and atomics order within a launch; `races` reads the result.
 
 Every entry is a stamp, and says that a thread's accesses before that stamp are covered.
 """
@@ -6,7 +6,7 @@ Every entry is a stamp, and says that a thread's accesses before that stamp are 
 import numpy as np
 
 from .memory import Array
-from .shadow import (
+from .races import (
     ACQUIRED,
     BARRIER,
     EARLIER_HORIZON,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import shadow
+from . import races, shadow
 from .errors import DivergenceError, TrapError, UnsupportedError
 from .instructions.collective import ballot
 from .memory import Array, Memory
@@ -73,7 +73,7 @@ class Program:
     def run(self, launch: Launch, memory: Memory) -> None:
         blocks = math.prod(launch.grid)
         threads = blocks * launch.block_lanes
-        if threads > shadow.MAX_THREADS:
+        if threads > races.MAX_THREADS:
             raise UnsupportedError(f"kernel {launch.name}: {threads} threads are too many to run")
         released = np.zeros((3, threads if self._has_fences else 0), np.int64)
         per_wave = MAX_LANES // launch.block_lanes

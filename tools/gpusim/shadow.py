@@ -2,21 +2,22 @@
 
 A region is an allocation or a variable. Regions lie gigabytes apart (variables, a megabyte), so an
 address names its region and an overrun never lands in a neighbour. Beside its data a region keeps
-one "written" flag a byte, and cells that hold the stamps of the last write and of two reads. A cell
-covers 16 bytes until a narrower access makes the caller split the region's cells.
-
-A stamp is ``time << 26 | thread << 2 | kind``, so stamps compare in order of execution.
-
-Numba's disk cache follows one file, so everything that the loops use is defined here.
+one "written" flag a byte, and the cells in which `races` records accesses. A cell covers 16 bytes
+until a narrower access makes the caller split the region's cells.
 """
 
+import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
+
+from . import races
+from .races import ACQUIRED, ATOMIC, PLAIN, SWAP, TIME_SHIFT, inlined, record_read, record_write
 
 GENERIC, SHARED, LOCAL, PARAM, GLOBAL = range(5)
 
@@ -28,19 +29,10 @@ REGION_SHIFT = 35
 REGION_BIAS = 1 << 13
 REGION_ROWS = 1 << 17
 
-TIME_SHIFT = 26
-MAX_THREADS = 1 << 24
-_PLAIN, _ATOMIC, _SWAP = range(3)
-
 LOAD, LOAD_NONCOHERENT, LOAD_ATOMIC, COPY_FROM, STORE, STORE_ATOMIC, COPY_TO = range(7)
 ADD, FLOAT_ADD, MIN, MAX, UMIN, UMAX, INC, DEC, AND, OR, XOR, EXCH, CAS = range(7, 20)
 
 OK, SPLIT, UNMAPPED, OUTSIDE, MISALIGNED, UNWRITTEN, OTHER_DEVICE, RACE, STALE = range(9)
-
-# Rows of `synced`, which has a column for each thread of the wave.
-BARRIER, WHOLE_WARP, SOME_LANES, LANE_MASK, ACQUIRED = range(5)
-# Rows of `released`, which has a column for each thread of the launch.
-HORIZON, RELEASED_AT, EARLIER_HORIZON = range(3)
 
 REGION = np.dtype(
     [
@@ -72,12 +64,6 @@ STATE = np.dtype(
     ]
 )
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def _inlined(function: _F) -> _F:
-    return cast(_F, numba.njit(_nrt=False, forceinline=True)(function))
-
 
 def _pointer(element: Any) -> Any:
     def typer(context: Any, address: Any) -> Any:
@@ -94,7 +80,7 @@ _f32, _f64 = _pointer(types.float32), _pointer(types.float64)
 _ALL_WRITTEN = -1
 
 
-@_inlined
+@inlined
 def _peek(address: int, size: int) -> Any:
     if size == 4:
         return np.int64(_i32(address)[0])
@@ -103,7 +89,7 @@ def _peek(address: int, size: int) -> Any:
     return np.int64(_i16(address)[0]) if size == 2 else np.int64(_i8(address)[0])
 
 
-@_inlined
+@inlined
 def _poke(address: int, size: int, value: int) -> None:
     if size == 4:
         _i32(address)[0] = value
@@ -115,97 +101,14 @@ def _poke(address: int, size: int, value: int) -> None:
         _i8(address)[0] = value
 
 
-@_inlined
-def _thread(stamp: int) -> int:
-    return (stamp >> 2) & (MAX_THREADS - 1)
-
-
-@_inlined
-def _ordered(stamp: int, lane: int, state: Any, order: Any) -> bool:
-    """Whether the access with this stamp happens before the lane's present one."""
-    if stamp < state.settled:
-        return True
-    synced, released, unordered = order
-    if stamp < state.start:
-        for i in range(unordered.shape[0]):
-            if unordered[i, 0] <= stamp < unordered[i, 1]:
-                return False
-        return True
-    thread = _thread(stamp)
-    other = thread - state.first_thread
-    if other == lane:
-        return True
-    if synced.shape[1] == 0:
-        return False
-    if other >> 5 == lane >> 5:
-        if stamp < synced[WHOLE_WARP, lane]:
-            return True
-        if stamp < synced[SOME_LANES, lane] and synced[LANE_MASK, lane] >> (other & 31) & 1:
-            return True
-    if stamp < synced[BARRIER, lane] and 0 <= other - state.block_start < state.block_lanes:
-        return True
-    if released.shape[1] == 0:
-        return False
-    if stamp < released[EARLIER_HORIZON, thread]:
-        return bool(stamp < synced[ACQUIRED, lane])
-    return bool(
-        stamp < released[HORIZON, thread]
-        and released[RELEASED_AT, thread] <= synced[ACQUIRED, lane]
-    )
-
-
-@_inlined
-def _record_read(cell: Any, stamp: int, mode: int, lane: int, state: Any, order: Any) -> int:
-    """Stamps a cell. Returns the stamp of a write that races with this read, or zero."""
-    write, first, second = cell[0], cell[1], cell[2]
-    if write >= state.start and mode == LOAD_NONCOHERENT:
-        return int(write)
-    # A compare-and-swap loop starts with a plain read, whose staleness it tolerates.
-    atomics = write & 3 != _PLAIN and stamp & 3 != _PLAIN
-    allowed = write >= state.start and (atomics or write & 3 == _SWAP)
-    if not allowed and not _ordered(write, lane, state, order):
-        return int(write)
-    if not _ordered(first, lane, state, order):
-        # Of two unordered reads the farther is kept, since less can come to order it.
-        thread = _thread(stamp)
-        farther = abs(_thread(first) - thread) > abs(_thread(second) - thread)
-        if (
-            first < state.start
-            or (farther and second >= state.start)
-            or _ordered(second, lane, state, order)
-        ):
-            cell[2] = first
-    cell[1] = stamp
-    return 0
-
-
-@_inlined
-def _record_write(cell: Any, stamp: int, same: bool, lane: int, state: Any, order: Any) -> int:
-    """Stamps a cell. Returns the stamp of an access that races with this write, or zero."""
-    kind = stamp & 3
-    for i in range(3):
-        other = cell[i]
-        if _ordered(other, lane, state, order):
-            continue
-        if other >= state.start:
-            if (kind != _PLAIN and other & 3 != _PLAIN) or (kind == _SWAP and i > 0):
-                continue
-            # Threads that store the same value leave one result in any order.
-            if same and i == 0 and other & 3 == _PLAIN:
-                continue
-        return int(other)
-    cell[0] = stamp
-    return 0
-
-
-@_inlined
+@inlined
 def _record(cell: Any, stamp: int, mode: int, same: bool, lane: int, state: Any, order: Any) -> int:
     if mode >= STORE:
-        return _record_write(cell, stamp, same, lane, state, order)
-    return _record_read(cell, stamp, mode, lane, state, order)
+        return record_write(cell, stamp, same, lane, state, order)
+    return record_read(cell, stamp, mode == LOAD_NONCOHERENT, lane, state, order)
 
 
-@_inlined
+@inlined
 def _update(mode: int, target: int, size: int, operand: int, replacement: int) -> None:
     """An atomic's effect. The operands are given by their host addresses."""
     if mode == FLOAT_ADD:
@@ -242,7 +145,7 @@ def _update(mode: int, target: int, size: int, operand: int, replacement: int) -
     _poke(target, size, new)
 
 
-@_inlined
+@inlined
 def _stop(state: Any, code: int, lane: int, row: int, address: int, width: int) -> int:
     state.lane, state.row, state.address, state.width = lane, row, address, width
     return code
@@ -273,9 +176,9 @@ def _access(
     order = (synced, released, unordered)
     lanes = active.size
     width = size * count
-    kind = _PLAIN
+    kind = PLAIN
     if mode in (LOAD_ATOMIC, STORE_ATOMIC) or mode >= ADD:
-        kind = _SWAP if mode == CAS else _ATOMIC
+        kind = SWAP if mode == CAS else ATOMIC
     storing = mode in (STORE, STORE_ATOMIC)
     if first_lane == 0:
         state.time += 1
@@ -344,7 +247,7 @@ def _access(
                     stale = mode == LOAD_NONCOHERENT and state.other >= state.start
                     return _stop(state, STALE if stale else RACE, lane, row, address, width)
                 cell += 24
-            if kind != _PLAIN and not storing:
+            if kind != PLAIN and not storing:
                 synced[ACQUIRED, lane] = stamp
             if where == GLOBAL:
                 if region.loaded == 0 and region.stored == 0:
@@ -414,6 +317,8 @@ def _touch(
 
 def _entry_point(function: Callable[..., int], *arguments: Any) -> Callable[..., int]:
     """Compiles a loop, and skips the dispatcher, which costs more than a small access."""
+    # Numba's disk cache notices edits to this file alone, but is keyed by the function's name.
+    function.__qualname__ += f"_{zlib.crc32(Path(races.__file__).read_bytes()):08x}"
     table = types.int64[:, ::1]
     shared = (numba.from_dtype(REGION)[::1], numba.from_dtype(STATE)[::1], table, table, table)
     dispatcher = numba.njit(cache=True, _nrt=False, error_model="numpy")(function)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import shadow
+from . import races, shadow
 from .memory import Array, Memory, Region
 from .ordering import WARP, Ordering
 from .ptx.syntax import Variable
@@ -142,8 +142,8 @@ class Wave:
 
     def _describe(self, stamp: int) -> str:
         launch = self.launch
-        instruction = launch.trace[stamp - int(self.memory.state["start"]) >> shadow.TIME_SHIFT]
-        return f"{launch.describe(stamp >> 2 & shadow.MAX_THREADS - 1)}, `{instruction}`"
+        instruction = launch.trace[stamp - int(self.memory.state["start"]) >> races.TIME_SHIFT]
+        return f"{launch.describe(stamp >> 2 & races.MAX_THREADS - 1)}, `{instruction}`"
 
     def _map(self, row: int) -> bool:
         """Gives a variable its memory on first use."""
