@@ -97,7 +97,9 @@ def distill(args: Any) -> None:
             optimizer.learning_rate = args.learning_rate * (1 - n / args.steps)
             graph.replay()
             bar.set_postfix(loss=f"{loss.item():.4f}", refresh=False)
-    print(f"held-out cosine loss: {before:.4f} to {held_out_loss():.4f}")
+    if not np.isfinite(after := held_out_loss()):
+        raise ValueError("the student overflowed; lower --learning-rate, or use bf16")
+    print(f"held-out cosine loss: {before:.4f} to {after:.4f}")
     sizes = {"teacher": args.teacher, "width": args.width, "layers": args.layers}
     mila.save(args.out, student, metadata=sizes)
     print(f"the student is in {args.out}")

@@ -117,7 +117,11 @@ def finetune(args: Any) -> int:
     settings["text"] = zlib.crc32(ids.tobytes())
     args.out.mkdir(parents=True, exist_ok=True)
     if checkpoint.exists():
-        saved = mila.load(checkpoint, model, trainer.optimizer)
+        try:
+            saved = mila.load(checkpoint, model, trainer.optimizer)
+        except ValueError as error:
+            hint = "with another --model, --dtype, --freeze or --dropout, change --out"
+            raise ValueError(f"cannot resume; {hint} ({error})") from None
         if changed := [name for name, value in settings.items() if saved.get(name) != value]:
             raise ValueError(f"{checkpoint} is of a run with another {changed[0]}; change --out")
         losses = saved["losses"]

@@ -90,6 +90,7 @@ def test_ctrl_c_saves_and_the_resumed_run_is_the_unbroken_one(run, folder, monke
     status, text = run("finetune", f"{options} parts")
     assert (status, "saved after step 5" in text) == (130, True)
     assert "another batch" in run("finetune", f"{options} parts --batch 3")[0]
+    assert "change --out" in run("finetune", f"{options} parts --freeze 1")[0]
     assert "resuming after step 5" in run("finetune", f"{options} parts")[1]
     files = [load_file(folder / name / "checkpoint.safetensors") for name in ("whole", "parts")]
     np.testing.assert_equal(*files)
@@ -113,6 +114,12 @@ def test_the_student_learns_and_padding_changes_nothing(run):
     unpadded, _ = losses_in(run("distill", f"{common} --device cpu --steps 1 --batch 1")[1])
     on_gpu, _ = losses_in(run("distill", f"{common} --device cuda --steps 1 --batch 4")[1])
     np.testing.assert_allclose([unpadded, on_gpu], before, atol=2e-4)
+
+
+def test_a_student_that_overflowed_is_not_saved(run, folder):
+    options = "--teacher model --width 16 --layers 1 --device cpu --steps 3 --learning-rate 1e30"
+    assert "overflowed" in run("distill", f"{options} --out lost")[0]
+    assert not (folder / "lost").exists()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
