@@ -67,8 +67,12 @@ template <class T, int LAYOUT> struct Row {
     // Calls body(at) for each pack that is this thread's in any row.
     template <class Body> INLINE void each_column(Body body) const {
         if constexpr (HELD) {
+            int first = lane();
+            // Hidden from the compiler, which would work out all sixteen single elements' addresses
+            // ahead of a loop over rows, and spill to keep them.
+            if constexpr (N == 1) asm volatile("" : "+r"(first));
             UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-                const int column = (slot * threads() + lane()) * N;
+                const int column = (slot * threads() + first) * N;
                 if (column < width) body(At{slot, column});
             }
         } else {
