@@ -40,8 +40,8 @@ from mila_py.compute.cpu.spans import (
     store_result,
 )
 
-# Four pages of FP32.
-_LONG = 4096
+_PAGE = 1024  # In FP32.
+_LONG = 4 * _PAGE
 # AMD's cores stream a tensor of fewer elements from cache faster when left to themselves.
 _LEAST_TO_PREFETCH = 1 << 20 if IS_AMD else 0
 _ROWS_PER_CARRY = 1024
@@ -111,6 +111,11 @@ class Row(NamedTuple):
         """Fetch step `i` of the next row, so that memory stays busy during a pass from cache."""
         if not self.strided and len(span) >= _LEAST_TO_PREFETCH:
             prefetch(span, self.start + self.width + i)
+
+    def prefetch_ahead(self, span: Span, i: int) -> None:
+        """For a loop that reads from memory all the time: fetch what it will need in a page."""
+        if not self.strided and len(span) >= _LEAST_TO_PREFETCH:
+            prefetch(span, self.start + i + _PAGE)
 
     def load_column(self, span: Span, i: int) -> Lanes:
         """From a vector with a value for each column, such as a weight."""

@@ -37,29 +37,32 @@ def backward(
     x: Span, weight: Span, rstds: Span, dy: Span, dx: Span, addend: Span,
     weight_partials: Span, bias_partials: Span, unit_offset: float,
 ) -> None:  # fmt: skip
+    """Each row's sums share a loop with the result of the row before, so that memory is read and
+    written at the same time, as in a copy."""
     dweight = my_partials(weight_partials, chunk, chunks)
     dbias = my_partials(bias_partials, chunk, chunks)
-    for n in my_rows(chunk, chunks, strided, rows, inner):
-        row = row_at(n, strided, width, inner)
-        rstd = row.load_statistic(rstds)
-        along = splat(0)
+    mine = my_rows(chunk, chunks, strided, rows, inner)
+    rstd = along = splat(0)
+    for n in range(mine.start, mine.stop + 1):
+        sums, writes = n < mine.stop, n > mine.start and bool(dx)
+        row, last = row_at(n, strided, width, inner), row_at(max(n - 1, 0), strided, width, inner)
+        last_rstd, last_along = rstd, last.sum(along) / width
+        rstd, along = row.load_statistic(rstds) if sums else splat(0), splat(0)
         for i in row.steps():
-            row.prefetch_next(x, i)
-            grad = row.load(dy, i)
-            product = grad * (row.load(x, i) * rstd)
-            along += product * (row.load_column(weight, i) + unit_offset)
-            if dweight:
-                row.add_to_column(dweight, i, product)
-            if dbias:
-                row.add_to_column(dbias, i, grad)
+            scale = row.load_column(weight, i) + unit_offset
+            if sums:
+                row.prefetch_ahead(x, i)
+                row.prefetch_ahead(dy, i)
+                grad = row.load(dy, i)
+                product = grad * (row.load(x, i) * rstd)
+                along += product * scale
+                if dweight:
+                    row.add_to_column(dweight, i, product)
+                if dbias:
+                    row.add_to_column(dbias, i, grad)
+            if writes:
+                value = last.load(dy, i) * scale - last.load(x, i) * last_rstd * last_along
+                value *= last_rstd
+                last.store_result(dx, i, value + last.load(addend, i) if addend else value)
         carry_partials(dweight, n)
         carry_partials(dbias, n)
-        if dx:
-            along = row.sum(along) / width
-            for i in row.steps():
-                row.prefetch_next(dy, i)
-                scale = row.load_column(weight, i) + unit_offset
-                value = (row.load(dy, i) * scale - row.load(x, i) * rstd * along) * rstd
-                if addend:
-                    value += row.load(addend, i)
-                row.store_result(dx, i, value)
