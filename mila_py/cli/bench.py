@@ -58,8 +58,8 @@ def run(options: argparse.Namespace) -> int:
     except (ValueError, RuntimeError) as error:
         print(f"mila-py bench: {error}", file=sys.stderr)
         return 2
-    session = _Session(context, options)
-    wrong, short = session.scale() if options.scaling else session.compare(workloads)
+    benchmark = _Benchmark(context, options)
+    wrong, short = benchmark.scale() if options.scaling else benchmark.compare(workloads)
     return int(wrong or (short and options.strict))
 
 
@@ -100,7 +100,7 @@ def _in_dtype(workload: Any, dtype: str) -> list[Workload]:
     return [workload] if dtype in workload.label.split() else []
 
 
-class _Session:
+class _Benchmark:
     """Prints each line, and rewrites the JSON, as soon as there is something new."""
 
     def __init__(self, context: ExecutionContext, options: argparse.Namespace) -> None:
