@@ -23,6 +23,7 @@ class PublishedWeights:
     def __init__(
         self, stack: contextlib.ExitStack, paths: Sequence[Path], config: ModelConfig
     ) -> None:
+        import ml_dtypes  # noqa: F401  It gives NumPy the BF16 that safetensors asks for by name.
         from safetensors import SafetensorError, safe_open
 
         self._where = f"from_pretrained: {paths[0].parent}"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from enum import Enum
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+_NUMPY_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int32": "int32"}
 
 
 class TensorDataType(Enum):
@@ -19,17 +21,24 @@ class TensorDataType(Enum):
     INT32 = "int32"
 
     def __init__(self, value: str) -> None:
-        scalars = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
-        self.numpy_dtype: np.dtype[Any] = np.dtype(scalars.get(value, np.int32))
-        self.itemsize: int = self.numpy_dtype.itemsize
-        self.is_floating: bool = value in scalars
+        self.itemsize: int = 2 if value.endswith("16") else 4
+        self.is_floating: bool = value != "int32"
+
+    @functools.cached_property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        if self is not TensorDataType.BF16:
+            return np.dtype(_NUMPY_NAMES[self.value])
+        import ml_dtypes  # Only when it is needed, since it can take most of a second.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @classmethod
     def _missing_(cls, value: object) -> TensorDataType:
         is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-        for member in cls:
+        # BF16 is last, so that looking up another type does not load it.
+        for member in (cls.FP32, cls.FP16, cls.INT32, cls.BF16):
             if isinstance(value, str):
-                if value.lower() in (member.value, member.numpy_dtype.name):
+                if value.lower() in (member.value, _NUMPY_NAMES[member.value]):
                     return member
             elif (is_scalar_type or isinstance(value, np.dtype)) and member.numpy_dtype == value:
                 return member
@@ -50,9 +59,13 @@ def as_data_type(value: Any) -> TensorDataType:
         raise TypeError(str(error)) from None
 
 
+def is_bf16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16" and dtype == TensorDataType.BF16.numpy_dtype
+
+
 def natural_type(dtype: np.dtype[Any]) -> TensorDataType:
     """The storage type that data of a NumPy dtype gets when none is asked for."""
-    if dtype == TensorDataType.BF16.numpy_dtype:
+    if is_bf16(dtype):
         return TensorDataType.BF16
     if dtype.kind == "f":
         return TensorDataType.FP16 if dtype.itemsize == 2 else TensorDataType.FP32

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mila_py.tensor.data_type import TensorDataType
+from mila_py.tensor.data_type import TensorDataType, is_bf16
 
 CPU, CUDA, CUDA_HOST = 1, 2, 3  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
@@ -32,7 +32,7 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 
 def export_array(array: NDArray[Any], **options: Any) -> Any:
-    if array.dtype != TensorDataType.BF16.numpy_dtype:
+    if not is_bf16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _type_code(capsule).value = _BFLOAT

@@ -135,7 +135,7 @@ def test_importing_loads_neither_back_end():
     script = """
         import sys, mila_py, mila_py.testing, mila_py.nn, mila_py.optim
         from mila_py.ops import *
-        print([name for name in ("cupy", "numba", "torch", "scipy") if name in sys.modules])
+        print(sorted({"cupy", "ml_dtypes", "numba", "torch", "scipy"} & sys.modules.keys()))
     """
     assert python(script) == "[]"
 
