@@ -30,7 +30,8 @@ class TensorDataType(Enum):
             return np.dtype(_NUMPY_NAMES[self.value])
         import ml_dtypes  # Only when it is needed, since it can take most of a second.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
 
     @classmethod
     def _missing_(cls, value: object) -> TensorDataType:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,6 +24,8 @@ def assert_close(
     Integers, NaN and infinity must match exactly. `least_scale` is the size of the terms, for a
     result that may cancel to nothing. `rounded_to` allows for intermediates stored in that type.
     """
+    import ml_dtypes
+
     wanted = np.asarray(expected, np.float64)
     if actual.shape != wanted.shape:
         raise AssertionError(f"{what} has shape {actual.shape}, expected {wanted.shape}")
