@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mila_py.compute.factory import has_derived_seeds
-from mila_py.files import replacing
-from mila_py.tensor import CpuTensor, Tensor, TensorDataType
+from mila_py.tensor import Tensor, TensorDataType
+from mila_py.tensor_files import on_host, open_arrays, write_arrays
 
 if TYPE_CHECKING:
     from mila_py.nn import Component
@@ -40,18 +40,10 @@ def save(
 
     `metadata` is anything that JSON can hold, such as the step and the place in the data.
     """
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     tensors = _tensors_of("save", component, optimizer)
     header = {"format": FORMAT, "version": str(VERSION), "metadata": _as_json(metadata)}
     component.context.synchronize()
-    arrays = {n: t.data if isinstance(t, CpuTensor) else t.numpy() for n, t in tensors.items()}
-    with replacing(Path(path)) as draft:
-        try:
-            save_file(arrays, draft, header)
-        except SafetensorError as error:
-            raise OSError(f"save: {path} could not be written: {error}") from None
+    write_arrays("save", path, {name: on_host(t) for name, t in tensors.items()}, header)
 
 
 def load(
@@ -61,15 +53,9 @@ def load(
 
     With no `optimizer`, only the parameters must fit: this is then a load of the weights.
     """
-    from safetensors import SafetensorError, safe_open
-
     tensors, where = _tensors_of("load", component, optimizer), f"load: {path}"
     Path(path).open("rb").close()  # For the system's own error, if it cannot be read at all.
-    try:
-        opened: Any = safe_open(path, "np")
-    except SafetensorError as error:
-        raise ValueError(f"{where} is truncated, or is not a safetensors file: {error}") from None
-    with opened as file:
+    with open_arrays("load", path) as file:
         metadata = _checked_header(where, file.metadata() or {})
         stored = set(file.keys())
         if optimizer is None:

@@ -9,33 +9,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mila_py.files import replacing
 from mila_py.models.config import PUBLISHED_HEAD, ModelConfig, Weight
 from mila_py.nn import Parameter
-from mila_py.tensor import CpuTensor, TensorDataType
+from mila_py.tensor import TensorDataType
+from mila_py.tensor_files import on_host, open_arrays, write_arrays
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class PublishedWeights:
-    """Open safetensors files that are known to fit `config`. Checking reads only their headers."""
+    """Open safetensors files that are known to fit `config`.
+
+    Checking reads only their headers, and a tied head that is stored under its own name.
+    """
 
     def __init__(
         self, stack: contextlib.ExitStack, paths: Sequence[Path], config: ModelConfig
     ) -> None:
         import ml_dtypes  # noqa: F401  It gives NumPy the BF16 that safetensors asks for by name.
-        from safetensors import SafetensorError, safe_open
 
         self._where = f"from_pretrained: {paths[0].parent}"
         self._places: dict[str, tuple[Any, str]] = {}
         for path in paths:
-            try:
-                opened: Any = safe_open(path, "np")
-            except SafetensorError as error:
-                raise ValueError(
-                    f"from_pretrained: {path} is truncated, or is not a safetensors file: {error}"
-                ) from None
-            file = stack.enter_context(opened)
+            file = stack.enter_context(open_arrays("from_pretrained", path))
             for key in file.keys():  # noqa: SIM118  It is not a dict.
                 name = key.removeprefix(config._prefix)
                 if name in self._places:
@@ -102,23 +98,14 @@ class PublishedWeights:
 
 
 def write_weights(path: Path, config: ModelConfig, parameters: Mapping[str, Parameter]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    arrays = dict(_published(config, parameters))
-    with replacing(path) as draft:
-        try:
-            save_file(arrays, draft, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"save_pretrained: {path} could not be written: {error}") from None
+    write_arrays("save_pretrained", path, dict(_published(config, parameters)), {"format": "pt"})
 
 
 def _published(
     config: ModelConfig, parameters: Mapping[str, Parameter]
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     for weight in config._weights():
-        value = parameters[weight.name].value
-        array = value.data if isinstance(value, CpuTensor) else value.numpy()
+        array = on_host(parameters[weight.name].value)
         ends = np.cumsum([shape[0] for shape in weight.pieces.values()])
         for name, piece in zip(weight.pieces, np.split(array, ends[:-1]), strict=True):
             key = name if name == PUBLISHED_HEAD else config._prefix + name
