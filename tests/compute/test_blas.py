@@ -1,4 +1,4 @@
-"""The CPU's matrix products, called from kernels as an op would call them."""
+"""The CPU's matrix products, called as an op would call them."""
 
 import subprocess
 import sys
@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mila_py.compute import CpuExecutionContext
 from mila_py.compute.cpu.language.jit import cpu_kernel
 from mila_py.compute.cpu.language.spans import address_of
-from mila_py.compute.cpu.products.gemm import Blocks, gemm, scratch_size
 from mila_py.compute.cpu.products.openblas import sgemm
-from mila_py.compute.cpu.products.packing import Matrix
+from mila_py.compute.cpu.products.plan import Product, Products
 from mila_py.compute.cpu.products.tiles import TILE_COLUMNS
+from mila_py.tensor import TensorDataType
 from mila_py.testing.tolerance import assert_close
 
 OFFSET, PADDING = 3, 5
-BLOCKS = Blocks(100, TILE_COLUMNS, 2 * TILE_COLUMNS)
 products = given(
     m=st.integers(1, 20) | st.sampled_from([97, 210]),
     n=st.integers(1, 140),
@@ -34,40 +34,72 @@ def by_openblas(chunk, chunks, ta, tb, m, n, k, a, lda, b, ldb, beta, c, ldc):
     sgemm(ta, tb, m, n, k, 0.75, at, lda, bt, ldb, beta, ct, ldc)
 
 
-@cpu_kernel
-def by_packing(chunk, chunks, ta, tb, m, n, k, a, lda, b, ldb, beta, c, ldc, bias, scratch):
-    left, right = Matrix(a, OFFSET, lda, ta), Matrix(b, OFFSET, ldb, tb)
-    gemm(m, n, k, 0.75, left, right, beta, Matrix(c, OFFSET, ldc, 0), bias, BLOCKS, scratch)
-
-
 def padded(values):
     """The flat form of a matrix that has NaN before it and after each row."""
     rows = np.pad(values, ((0, 0), (0, PADDING)), constant_values=np.nan)
     return np.concatenate([np.full(OFFSET, np.nan), rows.ravel()])
 
 
-def check_product(cpu, kernel, dtype, m, n, k, ta, tb, beta, *more, bias=0.0):
+def operands(m, n, k, ta, tb, beta):
+    """A, B and C as they are stored, then A B and beta · C. Every sum of them is exact in FP32."""
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-60, 64, shape) / 16 for shape in ((m, k), (k, n), (m, n)))
-    stored = a.T if ta else a, b.T if tb else b, c if beta else c * np.nan
-    left, right, result = ((cpu.tensor(padded(x), dtype), x.shape[1] + PADDING) for x in stored)
-    cpu.kernel(kernel).launch(1, ta, tb, m, n, k, *left, *right, beta, *result, *more)
-    assert_close(result[0].numpy(), padded(0.75 * a @ b + beta * c + bias))
+    return (a.T if ta else a, b.T if tb else b, c if beta else c * np.nan), a @ b, beta * c
 
 
 @products
 def test_sgemm(cpu, m, n, k, ta, tb, beta):
-    check_product(cpu, by_openblas, "fp32", m, n, k, ta, tb, beta)
+    stored, product, rest = operands(m, n, k, ta, tb, beta)
+    left, right, result = ((cpu.tensor(padded(x), "fp32"), x.shape[1] + PADDING) for x in stored)
+    cpu.kernel(by_openblas).launch(1, ta, tb, m, n, k, *left, *right, beta, *result)
+    assert_close(result[0].numpy(), padded(0.75 * product + rest))
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", [TensorDataType.FP32, TensorDataType.BF16])
+@pytest.mark.parametrize("chunks", [1, 3])
 @products
-def test_gemm_rounds_once_and_stays_inside_its_scratch(cpu, dtype, m, n, k, ta, tb, beta):
-    size = scratch_size(BLOCKS, keeps_sums=dtype != "fp32" and k > BLOCKS.depth)
-    memory, bias = cpu.tensor(np.full(2 * size, np.nan)), np.arange(n) / 4
-    more = cpu.tensor(bias), memory[:size]
-    check_product(cpu, by_packing, dtype, m, n, k, ta, tb, beta, *more, bias=bias)
-    assert np.isnan(memory[size:].numpy()).all()
+def test_blocks_round_once_and_stay_inside_their_scratch(dtype, chunks, m, n, k, ta, tb, beta):
+    """The blocks are tiny, so there are several along each axis. The build may be larger."""
+    ctx, guards = CpuExecutionContext(threads=chunks), []
+
+    def take(name, shape, kind="fp32"):
+        size = int(np.prod(shape))
+        memory = ctx.tensor(np.full(size + 500, np.nan if kind == "fp32" else 7), kind)
+        guards.append((memory[size:], memory[size:].numpy()))
+        return memory[:size].reshape(shape)
+
+    stored, product, rest = operands(m, n, k, ta, tb, beta)
+    (a, b, c), bias = (ctx.tensor(x, dtype) for x in stored), np.arange(n) / 4
+    with pytest.MonkeyPatch.context() as patch:
+        sizes = {"BLOCK_FLOATS": 2 * TILE_COLUMNS**2, "KEPT_ROWS": 100, "KEPT_COLUMNS": 64}
+        for name, size in sizes.items():
+            patch.setattr(f"mila_py.compute.cpu.products.blocking._{name}", size)
+        launcher = Products(ctx, dtype, {"chunks": chunks, "block_depth": TILE_COLUMNS})
+        launcher.reserve(
+            take, dtype.itemsize < 4, Product(m + n % 2 * 50, n, k + m % 2 * 50, ta, tb)
+        )
+        launcher.multiply(
+            Product(m, n, k, ta, tb), a, b, c, beta=beta, bias=ctx.tensor(bias, "fp32")
+        )
+    np.testing.assert_array_equal(c.numpy(), (product + rest + bias).astype(dtype.numpy_dtype))
+    for guard, before in guards:
+        np.testing.assert_array_equal(guard.numpy(), before)
+
+
+def test_a_product_has_the_same_bits_on_any_number_of_threads():
+    rng, product, results = np.random.default_rng(0), Product(250, 700, 900), set()
+    a, b = (rng.standard_normal(shape, "float32") for shape in ((250, 900), (900, 700)))
+    for threads in 1, 2, 7:
+        ctx = CpuExecutionContext(threads=threads)
+        launcher, c = (
+            Products(ctx, TensorDataType.FP32, {}),
+            ctx.tensor(np.full((250, 700), np.nan, "f4")),
+        )
+        launcher.reserve(lambda name, *spec, ctx=ctx: ctx.empty(*spec), False, product)
+        launcher.multiply(product, ctx.tensor(a), ctx.tensor(b), c)
+        assert_close(c.numpy(), a.astype(float) @ b)
+        results.add(c.numpy().tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks the ELF loader")

@@ -65,9 +65,3 @@ def place(call: Call, lengths: Span, positions: Span, row: int) -> tuple[int, in
 @routine
 def piece(span: Span, start: int, size: int) -> Span:
     return span_at(span, address_of(span, start), size)
-
-
-@inline
-def own(scratch: Span, chunk: int, chunks: int) -> Span:
-    size = len(scratch) // chunks
-    return piece(scratch, chunk * size, size)

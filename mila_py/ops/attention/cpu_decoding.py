@@ -16,7 +16,8 @@ from mila_py.compute.cpu.language import (
     sum_lanes,
     where,
 )
-from mila_py.ops.attention.cpu_call import Call, own, piece, place
+from mila_py.compute.cpu.language.spans import my_scratch
+from mila_py.ops.attention.cpu_call import Call, piece, place
 from mila_py.ops.attention.cpu_panels import LOWEST, clear, padded, weight
 
 
@@ -79,7 +80,7 @@ def decode(
 ) -> None:  # fmt: skip
     """Chunks share out the query heads. Those with one key head take each block of it in turn."""
     call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity, slots)
-    p, pitch, group = own(scratch, chunk, chunks), padded(head_dim), heads // kv_heads
+    p, pitch, group = my_scratch(scratch, chunk, chunks), padded(head_dim), heads // kv_heads
     room = 2 * (pitch + LANES)
     task, stop = share(rows * heads, chunk, chunks)
     while task < stop:

@@ -7,7 +7,8 @@ Only valid tokens are read, so padding cannot reach a result.
 from typing import NamedTuple
 
 from mila_py.compute.cpu.language import LANES, Span, cpu_kernel, load, prefetch, splat, store
-from mila_py.ops.attention.cpu_call import Call, own, piece, place, routine
+from mila_py.compute.cpu.language.spans import my_scratch
+from mila_py.ops.attention.cpu_call import Call, piece, place, routine
 from mila_py.ops.attention.cpu_panels import (
     PANEL,
     Dropout,
@@ -136,7 +137,7 @@ def forward(
     """`keys` is the cache, or else `x` again."""
     call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity, slots)
     group = heads // kv_heads
-    work = lay_out(own(scratch, chunk, chunks), slots or tokens, head_dim)
+    work = lay_out(my_scratch(scratch, chunk, chunks), slots or tokens, head_dim)
     for task in range(chunk, rows * kv_heads * parts, chunks):
         unit, part = divmod(task, parts)
         row, kv_head = divmod(unit, kv_heads)
@@ -183,7 +184,10 @@ def backward(
     """With several `parts`, each leaves its dk and dv in a slot of `key_grads` for `add_parts`."""
     call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity, slots)
     group = heads // kv_heads
-    work, size = lay_out(own(scratch, chunk, chunks), tokens, head_dim), tokens * padded(head_dim)
+    work, size = (
+        lay_out(my_scratch(scratch, chunk, chunks), tokens, head_dim),
+        tokens * padded(head_dim),
+    )
     for task in range(chunk, rows * kv_heads * parts, chunks):
         unit, part = divmod(task, parts)
         row, kv_head = divmod(unit, kv_heads)

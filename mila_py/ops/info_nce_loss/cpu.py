@@ -13,13 +13,9 @@ class CpuInfoNceLossOp(InfoNceLossOp, CpuRowOperation):
 
         super()._build(build)
         rows, width, _ = self.rows(build.shape)
-        logits, *gradients = products_of_a_layer(rows, width, rows)
-        # Summing a whole row in one block writes each logit once.
-        self._for_logits = Products(self.context, _FP32, {**self.schedule, "block_depth": 768})
-        self._for_logits.reserve(self._scratch, False, logits)
-        if self._trains:
-            self._for_gradients = Products(self.context, _FP32, self.schedule)
-            self._for_gradients.reserve(self._scratch, False, *gradients)
+        products = products_of_a_layer(rows, width, rows)
+        self._products = Products(self.context, _FP32, self.schedule)
+        self._products.reserve(self._scratch, False, *products[: 3 if self._trains else 1])
 
     def _normalize(self, a: Tensor, b: Tensor, u: Tensor, v: Tensor) -> None:
         from mila_py.ops.l2_normalize.cpu_kernels import forward
@@ -49,6 +45,6 @@ class CpuInfoNceLossOp(InfoNceLossOp, CpuRowOperation):
         from mila_py.compute.cpu.products.plan import Product
 
         (m, n), k = result.shape, left.shape[0 if transpose_left else 1]
-        product = Product(m, n, k, transpose_left, transpose_right)
-        products = self._for_logits if transpose_right else self._for_gradients
-        products.multiply(product, left, right, result)
+        self._products.multiply(
+            Product(m, n, k, transpose_left, transpose_right), left, right, result
+        )

@@ -12,7 +12,7 @@ from mila_py.tensor import Shape, Tensor, TensorDataType
 
 class CpuLinearOp(LinearOp, CpuOperation):
     def schedule_space(self) -> Mapping[str, Sequence[int]]:
-        """The block of a product's second operand that stays in cache; 0 goes by the cache.
+        """The block of a product's second operand that is packed at once; 0 goes by the shape.
 
         With `openblas`, that library does the products, and chooses its own blocks.
         """

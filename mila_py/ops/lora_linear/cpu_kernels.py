@@ -19,7 +19,8 @@ from mila_py.compute.cpu.language import (
     splat,
     store,
 )
-from mila_py.compute.cpu.products.few_rows import copy_a, multiply_rows, my_scratch, stream_rows
+from mila_py.compute.cpu.language.spans import my_scratch
+from mila_py.compute.cpu.products.few_rows import copy_a, multiply_rows, stream_rows
 from mila_py.compute.cpu.products.packing import round_up
 
 # Rows that are summed in registers before they join the total, which so loses less to rounding.

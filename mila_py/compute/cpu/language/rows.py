@@ -30,12 +30,11 @@ from mila_py.compute.cpu.language.simd import (
 )
 from mila_py.compute.cpu.language.spans import (
     Span,
-    address_of,
     load,
+    my_scratch,
     prefetch,
     share,
     share_vectors,
-    span_at,
     store,
     store_result,
 )
@@ -177,9 +176,8 @@ def row_at(n: int, strided: int, width: int, inner: int) -> Row:
 @inline
 def my_partials(partials: Span, chunk: int, chunks: int) -> Span:
     """This chunk's row of `partials`, zeroed; empty if they are."""
-    size = len(partials) // chunks
-    mine = span_at(partials, address_of(partials, chunk * size), size)
-    for i in range(size):
+    mine = my_scratch(partials, chunk, chunks)
+    for i in range(len(mine)):
         mine[i] = 0
     return mine
 

@@ -113,6 +113,13 @@ def share_vectors(total: int, chunk: int, chunks: int) -> tuple[int, int]:
     return first * LANES, min(last * LANES, total)
 
 
+@inline
+def my_scratch(scratch: Span, chunk: int, chunks: int) -> Span:
+    """This chunk's equal part of `scratch`."""
+    size = len(scratch) // chunks
+    return span_at(scratch, address_of(scratch, chunk * size), size)
+
+
 def _integer(context: Any, builder: Any, signature: Any, values: Any, position: int) -> Any:
     return context.cast(builder, values[position], signature.args[position], types.int64)
 

@@ -1,4 +1,4 @@
 """Matrix products on the CPU, in any storage type, summed in FP32 and rounded once.
 
-`plan` launches them from an op's hook, and `gemm` runs one inside a kernel.
+`plan` picks a product's kernels and launches them from an op's hook.
 """

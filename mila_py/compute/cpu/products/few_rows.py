@@ -2,7 +2,7 @@
 
 from mila_py.compute.cpu.language.jit import cpu_kernel, inline
 from mila_py.compute.cpu.language.simd import LANES
-from mila_py.compute.cpu.language.spans import Span, address_of, share, span_at, store
+from mila_py.compute.cpu.language.spans import Span, address_of, my_scratch, share, span_at, store
 from mila_py.compute.cpu.products.dots import A_ROWS, B_ROWS, dot_row, dot_tile
 from mila_py.compute.cpu.products.packing import Matrix, itemsize, round_up, widen_rows
 
@@ -12,12 +12,6 @@ _BYTES_AHEAD = 2048
 def scratch_size(m: int, k: int) -> int:
     """Floats for each chunk: a vector of sums, then A."""
     return LANES + m * (-(-k // LANES) * LANES)
-
-
-@inline
-def my_scratch(scratch: Span, chunk: int, chunks: int) -> Span:
-    size = len(scratch) // chunks
-    return span_at(scratch, address_of(scratch, chunk * size), size)
 
 
 @inline

@@ -7,7 +7,8 @@ and tiled as FP32 ones are, at half the depth. The instruction takes subnormals 
 from mila_py.compute.cpu.language.jit import cpu_kernel, inline
 from mila_py.compute.cpu.language.simd import LANES, from_bits, splat, to_bits
 from mila_py.compute.cpu.language.spans import Span, address_of, load, share, span_at, store
-from mila_py.compute.cpu.products.kernels import product as word_product
+from mila_py.compute.cpu.products.gemm import multiply as gemm_multiply
+from mila_py.compute.cpu.products.gemm import pack as gemm_pack
 
 
 @cpu_kernel
@@ -28,14 +29,27 @@ def _as_words(span: Span, floats: Span) -> Span:
 
 
 @cpu_kernel
-def product(
-    chunk: int, chunks: int, transpose_a: int, transpose_b: int, m: int, n: int, k: int,
-    a: Span, b: Span, beta: float, c: Span, bias: Span,
-    across: int, block_rows: int, block_depth: int, block_columns: int, scratch: Span,
+def pack(
+    chunk: int, chunks: int, transposed: int, b: Span, stride: int,
+    front: int, terms: int, left: int, columns: int, depth: int,
+    panels: Span, slabs: Span, claimed: Span,
 ) -> None:  # fmt: skip
-    """As `kernels.product`, where `k` and `block_depth` count pairs."""
-    word_product(
-        chunk, chunks, transpose_a, transpose_b, 1, m, n, k,
-        _as_words(a, scratch), _as_words(b, scratch), beta, c, bias,
-        across, block_rows, block_depth, block_columns, scratch,
+    """As `gemm.pack`, where what is counted along the summed axis is pairs."""
+    gemm_pack(
+        chunk, chunks, transposed, _as_words(b, panels), stride,
+        front, terms, left, columns, depth, panels, slabs, claimed,
+    )  # fmt: skip
+
+
+@cpu_kernel
+def multiply(
+    chunk: int, chunks: int, transposed: int, top: int, rows: int, n: int, k: int,
+    a: Span, stride: int, beta: float, c: Span, bias: Span, sums: Span,
+    front: int, terms: int, left: int, columns: int, depth: int,
+    panels: Span, slabs: Span, claimed: Span,
+) -> None:  # fmt: skip
+    """As `gemm.multiply`, likewise."""
+    gemm_multiply(
+        chunk, chunks, transposed, 1, top, rows, n, k, _as_words(a, panels), stride, beta, c, bias,
+        sums, front, terms, left, columns, depth, panels, slabs, claimed,
     )  # fmt: skip

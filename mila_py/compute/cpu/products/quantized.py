@@ -74,7 +74,7 @@ def _emit_scale(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 class QuantizedMatrix(NamedTuple):
     """Rows of `width` weights of `bits` bits, which lie `pitch` bytes apart from `address` on.
 
-    For `gemm` it is the columns from `left` on of this matrix, or of its transpose.
+    If `transposed`, `pack` takes them as columns.
     """
 
     address: int
@@ -82,7 +82,6 @@ class QuantizedMatrix(NamedTuple):
     width: int
     bits: int
     transposed: int
-    left: int
 
     def code_words(self) -> int:
         """In a row, before its scales."""
@@ -114,7 +113,6 @@ class QuantizedMatrix(NamedTuple):
 
     def pack(self, top: int, left: int, rows: int, columns: int, target: Span, slab: Span) -> None:
         """As `Matrix.pack`."""
-        left += self.left
         if self.transposed:
             pitch = round_up(rows, LANES)
             for j in range(0, columns, TILE_COLUMNS):
@@ -136,5 +134,7 @@ inline_methods(QuantizedMatrix)
 
 
 @inline
-def quantized_matrix(words: Span, rows: int, width: int, bits: int) -> QuantizedMatrix:
-    return QuantizedMatrix(address_of(words, 0), 4 * (len(words) // rows), width, bits, 0, 0)
+def quantized_matrix(
+    words: Span, rows: int, width: int, bits: int, transposed: int = 0
+) -> QuantizedMatrix:
+    return QuantizedMatrix(address_of(words, 0), 4 * (len(words) // rows), width, bits, transposed)

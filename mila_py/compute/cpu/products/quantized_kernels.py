@@ -4,20 +4,26 @@ import math
 
 from mila_py.compute.cpu.language.jit import cpu_kernel
 from mila_py.compute.cpu.language.simd import LANES
-from mila_py.compute.cpu.language.spans import Span, address_of, load, share, span_at, store
+from mila_py.compute.cpu.language.spans import (
+    Span,
+    address_of,
+    load,
+    my_scratch,
+    share,
+    store,
+)
 from mila_py.compute.cpu.products import few_rows
 from mila_py.compute.cpu.products.dots import B_ROWS
-from mila_py.compute.cpu.products.few_rows import copy_a, multiply_rows, my_scratch, stream_rows
-from mila_py.compute.cpu.products.gemm import Blocks, gemm
+from mila_py.compute.cpu.products.few_rows import copy_a, multiply_rows, stream_rows
+from mila_py.compute.cpu.products.gemm import Block, pack_share
 from mila_py.compute.cpu.products.integer_dots import (
     STEP_WORDS,
     dot_rows,
     round_step,
     rounded_words,
 )
-from mila_py.compute.cpu.products.kernels import my_rectangle
-from mila_py.compute.cpu.products.packing import Matrix, round_up
-from mila_py.compute.cpu.products.quantized import QuantizedMatrix, quantized_matrix
+from mila_py.compute.cpu.products.packing import round_up
+from mila_py.compute.cpu.products.quantized import quantized_matrix
 
 #: For `in_integers`, which unpacks B again for each row. From here on, `some_rows` costs no more.
 MOST_INTEGER_ROWS = 3
@@ -94,25 +100,12 @@ def some_rows(
 
 
 @cpu_kernel
-def product(
-    chunk: int, chunks: int, transpose_b: int, bits: int,
-    m: int, n: int, k: int, a: Span, b: Span, beta: float, c: Span, bias: Span,
-    across: int, block_rows: int, block_depth: int, block_columns: int, scratch: Span,
+def pack(
+    chunk: int, chunks: int, transposed: int, bits: int, b: Span, rows: int, width: int,
+    front: int, terms: int, left: int, columns: int, depth: int,
+    panels: Span, slabs: Span, claimed: Span,
 ) -> None:  # fmt: skip
-    """As `kernels.product`. The weights are widened as they are packed.
-
-    Only the packing depends on `transpose_b` and `bits`, so one compiled kernel serves them all.
-    """
-    top, rows, left, columns = my_rectangle(chunk, chunks, m, n, across)
-    stored_rows, width = (n, k) if transpose_b else (k, n)
-    pitch = 4 * (len(b) // stored_rows)
-    gemm(
-        rows, columns, k, 1.0,
-        Matrix(a, top * k, k, 0),
-        QuantizedMatrix(address_of(b, 0), pitch, width, bits, transpose_b, left),
-        beta,
-        Matrix(c, top * n + left, n, 0),
-        span_at(bias, address_of(bias, left), columns if bias else 0),
-        Blocks(block_rows, block_depth, block_columns),
-        my_scratch(scratch, chunk, chunks),
-    )  # fmt: skip
+    """As `gemm.pack`. The weights are widened as they are packed."""
+    matrix = quantized_matrix(b, rows, width, bits, transposed)
+    block = Block(front, terms, left, columns, depth)
+    pack_share(chunk, chunks, matrix, block, panels, slabs, claimed)
