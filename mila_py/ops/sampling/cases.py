@@ -9,4 +9,7 @@ CASES = [
     Case("top-k-top-p", SamplingOp, _BOTH_CUTS, (7, 264)),
     Case("greedy-odd", SamplingOp, SamplingConfig(), (2, 3, 1031), offset=1),
     Case("top-p-odd", SamplingOp, _NUCLEUS, (3, 1031), offset=1),
+    # On CUDA, rows this wide are shared among blocks.
+    Case("top-k-top-p-wide", SamplingOp, _BOTH_CUTS, (2, 16392)),
+    Case("top-p-wide-odd", SamplingOp, _NUCLEUS, (1, 16387), offset=1),
 ]
