@@ -1,6 +1,7 @@
 """One file leans on Numba's internals, and kernels survive the loss of its optional hooks."""
 
 import ast
+import math
 import os
 import re
 import subprocess
@@ -8,6 +9,13 @@ import sys
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
+
+import numba
+import pytest
+
+import mila_py
+from mila_py.compute.cpu import numba_internals
+from mila_py.compute.cpu.language import cpu_kernel, inline
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = re.compile(r"numba(\.(njit|__version__|(config|extending|types)(\.[^_]\w*)*))?")
@@ -80,7 +88,55 @@ print(y.numpy().sum(), "pipeline_class" in HELPER_OPTIONS)
     assert not (tmp_path / "cache").exists()
 
 
-def test_this_numba_has_the_helpers_compiler_hook():
-    from mila_py.compute.cpu.numba_internals import HELPER_OPTIONS
+def test_this_numba_has_the_compilers_hooks():
+    assert "pipeline_class" in numba_internals.HELPER_OPTIONS
+    assert "pipeline_class" in numba_internals._ENTRY_OPTIONS
 
-    assert "pipeline_class" in HELPER_OPTIONS
+
+@pytest.fixture
+def ctx(monkeypatch):
+    """A CPU context whose kernels are compiled, whatever the disk holds."""
+    monkeypatch.setattr("mila_py.compute.cpu.code_cache.CodeCache.read", lambda *_: None)
+    return mila_py.CpuExecutionContext(threads=1)
+
+
+def test_a_kernel_may_use_what_numba_compiles_beyond_our_own_kernels(ctx, capsys):
+    @numba.njit
+    def own(n):
+        return max(n, 2)
+
+    @inline
+    def up_to(n):
+        i = 0
+        while i < n:
+            yield i
+            i += 1
+
+    @inline
+    def say(n):
+        print("helper", n)
+
+    @cpu_kernel
+    def kernel(chunk, chunks, n, y):
+        def scaled(value):
+            return n * value
+
+        for i in up_to(n):
+            y[i] = scaled(math.sqrt(own(i * i)))
+        say(n)
+
+    ctx.kernel(kernel).launch(1, 3, y := ctx.zeros(4))
+    assert y.numpy() == pytest.approx([3 * 2**0.5, 3 * 2**0.5, 6, 0])
+    assert capsys.readouterr().out == "helper 3\n"
+    assert own(1) == 2  # Python can still call what the kernel had compiled.
+
+
+def test_a_kernels_mistake_is_shown_and_leaves_numba_as_it_was(ctx):
+    @cpu_kernel
+    def wrong(chunk, chunks, y):
+        y[0] = y + 1
+
+    with pytest.raises(numba.TypingError, match=r"(?s)span_fp32.*y\[0\] = y \+ 1"):
+        ctx.kernel(wrong).launch(1, ctx.zeros(1))
+    for owner, name, original, shortcut in numba_internals._SHORTCUTS:
+        assert getattr(owner, name) is original is not shortcut
