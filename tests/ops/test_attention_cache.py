@@ -124,14 +124,31 @@ def test_a_replay_follows_the_positions_and_layers_keep_their_own_caches(ctx):
         assert_close(y.numpy(), whole[:, at : at + 1])
 
 
-def test_decoding_reads_each_visible_key_and_value_once(cuda, sim):
+def test_decoding_is_one_launch_that_reads_each_cached_key_and_value_once(cuda, sim):
     op, _, positions = cached(cuda, AttentionConfig(4, 64, num_kv_heads=1, window=50), 1, 1, 400)
-    for position, keys in ((9, 10), (300, 50)):
+    for position, keys in ((9, 9), (300, 49)):
         positions.fill(position)
         with sim.measure() as counts:
             forward(op, np.ones((1, 1, 384)))
-        read = sum(run.loaded_by_allocation.get(op._cache.address, 0) for run in counts.launches)
-        assert read == keys * 2 * 64 * 4 and counts.cublas_calls == 0
+        (run,) = (run for run in counts.launches if run.kernel.startswith("attention"))
+        assert run.loaded_by_allocation[op._cache.address] == keys * 2 * 64 * 4
+        assert run.stored_by_allocation[op._cache.address] == 2 * 64 * 4
+        assert counts.cublas_calls == 0
+
+
+def test_decoding_merges_more_splits_than_a_block_has_readers(cuda):
+    """Five query heads make two teams, of which one stores the key. Tickets are used again."""
+    config = AttentionConfig(5, 136, num_kv_heads=1)
+    x, _ = noise(config, 1, 170)
+    op, _, positions = cached(cuda, config, 1, 1, 170)
+    assert op._splits(1) > 4
+    cache = np.zeros(op._cache.shape)
+    cache[0, :, :167] = x[0, :167, 5 * 136 :].reshape(167, 2, 136).swapaxes(0, 1)
+    op._cache.copy_from(cache)
+    whole = make(cuda, config).reference([x], {})
+    for at in range(167, 170):
+        positions.fill(at)
+        assert_close(forward(op, x[:, at : at + 1]), whole[:, at : at + 1])
 
 
 @pytest.mark.parametrize("head_dim", [1, 129, 256])

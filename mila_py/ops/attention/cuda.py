@@ -21,7 +21,7 @@ from mila_py.tensor import Shape, Tensor, TensorDataType
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 MOVING, DECODING = KERNELS.with_name("moving.cu"), KERNELS.with_name("decoding.cu")
-_WARP, _WARPS, _HEADS_AT_ONCE = 32, 4, 4  # As in the kernels.
+_WARP, _WARPS, _HEADS_AT_ONCE, _TRAILER = 32, 4, 4, 4  # As in the kernels.
 _ALIGNMENT = 8  # Elements. Tensor cores want every side and start to be a multiple.
 _MOST_SCORES = 1 << 25  # Beyond this many, a tile takes its units in several turns.
 _MOST_UNITS = 65535  # A grid's second dimension.
@@ -68,7 +68,8 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
         self._build_cache(build, self._width)
         if self._capacity:
             most = max((n * self._splits(n) for n in range(1, rows + 1)), default=0)
-            self._partials = self._scratch("partials", (most * heads, self._width + 2))
+            self._partials = self._scratch("partials", (most * heads, self._width + _TRAILER))
+            self._tickets = self._scratch("tickets", rows * self._teams(), "int32", zeroed=True)
         if self._is_flash:
             self._build_flash(build)
         elif tokens > 1 or not self._capacity:
@@ -95,17 +96,16 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
         self._work = work
 
     def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
-        decodes = self._cache and input.shape[1] == 1
-        if self._is_flash and not decodes:
+        if self._cache and input.shape[1] == 1:
+            self._decode(input, output)
+            return
+        if self._is_flash:
             self._flash_forward(input, output, state)
             return
         if self._cache:
             self._move(
                 "attention_append", input, input, 2 * self._heads[1], self._cache, self._overflow
             )
-        if decodes:
-            self._decode(input, output)
-            return
         work, statistics = self._work, state.get("statistics") or self._work["statistics"]
         draw, threshold, factor = self._dropping(state)
         if draw:
@@ -283,13 +283,8 @@ class CudaAttentionOp(AttentionOp, CudaOperation):
         return min(_ceil(blocks, rows * self._teams()), _ceil(keys, _LEAST_SPLIT), _MOST_SPLITS)
 
     def _decode(self, input: Tensor, output: Tensor) -> None:
-        rows, call, kernel = input.shape[0], self._call(input), self.context.kernel
-        splits = self._splits(rows)
-        kernel(DECODING, "attention_decode", self.data_type).launch(
-            (rows * self._teams(), splits), _WARP * _WARPS, *call,
-            self._scale, input, self._cache, self._partials,
-        )  # fmt: skip
-        kernel(DECODING, "attention_merge", self.data_type).launch(
-            rows * self._heads[0], _ceil(self._width, _WARP) * _WARP, *call,
-            splits, self._partials, output,
+        rows = input.shape[0]
+        self.context.kernel(DECODING, "attention_decode", self.data_type).launch(
+            (rows * self._teams(), self._splits(rows)), _WARP * _WARPS, *self._call(input),
+            self._scale, input, self._cache, self._overflow, self._partials, self._tickets, output,
         )  # fmt: skip
