@@ -16,7 +16,14 @@ from mila_py.compute.op.residual_add import can_fuse_residual_add
 from mila_py.compute.op.specs import Initializer
 from mila_py.compute.op.tensor_checks import check_capacity, check_tensor
 from mila_py.compute.runtime.recording import Stamp
-from mila_py.nn.activations import REPEATED, Activation, ForwardRecord, Saved, require_own_forward
+from mila_py.nn.activations import (
+    REPEATED,
+    Activation,
+    Call,
+    ForwardRecord,
+    Saved,
+    require_own_forward,
+)
 from mila_py.nn.bindings import LayerOwner, Slot, bind
 from mila_py.nn.component import Component, new_layer
 from mila_py.nn.memory_planner import Buffer, Buffers, MemoryPlanner, Need, Site
@@ -247,12 +254,15 @@ class Layer(Component):
             x.terms = None
         else:
             op.forward(x.settled(), *others, output)
-        inputs = identities((x.tensor, *others))
+        self._record_forward(x.call, x.tensor, *others)
+        return Activation(output, x.call)
+
+    def _record_forward(self, call: Call, *inputs: Tensor) -> None:
+        op = self._op
         op_forward = REPEATED if self._repeats else op._state._forward.value
-        record = ForwardRecord(x.call, inputs, op.is_eval_mode, op_forward, op._extras)
+        record = ForwardRecord(call, identities(inputs), op.is_eval_mode, op_forward, op._extras)
         self._last_forward.set(record)
         self._output_buffer.last_write.set(record)
-        return Activation(output, x.call)
 
     def _check_backward(self, where: str, x: Saved, wanted: bool, *others: Saved) -> Saved:
         self._output_of(x.tensor)

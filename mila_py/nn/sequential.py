@@ -11,6 +11,7 @@ from mila_py.compute import Operation, UnaryOperation
 from mila_py.nn.activations import Activation, Saved
 from mila_py.nn.arrangement import Branches
 from mila_py.nn.component import Component
+from mila_py.nn.fusion import forward_steps
 from mila_py.nn.memory_planner import Buffer, Buffers, MemoryPlanner, Need, Site
 from mila_py.nn.tree import dotted
 from mila_py.tensor import Shape, Tensor
@@ -40,7 +41,7 @@ class Sequential(Component):
             name: self._as_part(f"{self._name}: part {name}", part)
             for name, part in (given | named).items()
         }
-        self._order = list(self._named.values())
+        self._arrange()
         self.context = self._check_parts()
 
     @overload
@@ -75,7 +76,11 @@ class Sequential(Component):
 
     def _set_part(self, name: str, part: Component) -> None:
         self._named = self._named | {name: part}  # A new dict, since a copy may have the old one.
+        self._arrange()
+
+    def _arrange(self) -> None:
         self._order = list(self._named.values())
+        self._steps = forward_steps(self._order)
 
     def _buffer_owners(self, within: Branches = ()) -> Iterator[tuple[Component | None, Branches]]:
         for part in self._order:
@@ -130,8 +135,8 @@ class Sequential(Component):
         return output_grad
 
     def _forward(self, x: Activation) -> Activation:
-        for part in self._order:
-            x = part._forward(x)
+        for step in self._steps:
+            x = step._forward(x)
         return x
 
     def _output_of(self, x: Tensor) -> Tensor:

@@ -10,19 +10,25 @@ from pathlib import Path
 from mila_py.compute.cpu.cores import available_cores
 from mila_py.testing.catalogue import op_names
 
-from . import attention, limits, nvrtc, quantized, steps, tables
+from . import attention, decoding, few_rows, limits, nvrtc, steps, tables
 from .resources import ARCHITECTURES, compile_kernel
 from .traffic import measure_op
 from .variants import PACKAGE, DeclarationError, find_kernels
 
-STEP = "step"  # For --op: the whole training steps.
+STEP, TOKEN = "step", "token"  # For --op: whole steps of training, and of decoding.
 
 
 def _parse(arguments: Sequence[str] | None, root: Path) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tools.kernel_report", description=__doc__)
     folders = sorted({*op_names(), *(path.parent.name for path in root.rglob("*.cu"))})
     add = parser.add_argument
-    add("--op", nargs="+", action="extend", choices=[*folders, STEP], help="only these folders")
+    add(
+        "--op",
+        nargs="+",
+        action="extend",
+        choices=[*folders, STEP, TOKEN],
+        help="only these folders",
+    )
     add("--arch", nargs="+", action="extend", type=int, choices=ARCHITECTURES)
     add("--nvrtc", type=Path, metavar="FOLDER", help="use the NVRTC under this folder, not CuPy's")
     add("--no-traffic", action="store_true", help="compile only")
@@ -48,8 +54,10 @@ def _report(options: argparse.Namespace, root: Path, pool: Executor) -> list[str
     measuring = [pool.submit(measure_op, name) for name in names]
     counts_steps = not options.no_traffic and STEP in (options.op or [STEP])
     stepping = [pool.submit(steps.measure_step, model) for model in steps.MODELS if counts_steps]
+    counts_tokens = not options.no_traffic and TOKEN in (options.op or [TOKEN])
+    tokens = [pool.submit(decoding.measure, *call) for call in decoding.CALLS if counts_tokens]
     flash = [pool.submit(attention.measure, c) for c in attention.CALLS if "attention" in names]
-    decoding = [pool.submit(quantized.measure, *c) for c in quantized.CALLS if "linear" in names]
+    multiplying = [pool.submit(few_rows.measure, *c) for c in few_rows.CALLS if "linear" in names]
     found = {key: job.result() for key, job in compiling.items()}
     if kernels:
         print(tables.resources_table(kernels, architectures, found, options.variants), flush=True)
@@ -62,12 +70,16 @@ def _report(options: argparse.Namespace, root: Path, pool: Executor) -> list[str
     passes, loops = [each for job in flash for each in job.result()], attention.loops(found)
     if passes or loops:
         print(f"\n{attention.table(passes, loops)}")
-    products, streams = [job.result() for job in decoding], quantized.loops(found)
+    products, streams = [job.result() for job in multiplying], few_rows.loops(found)
     if products or streams:
-        print(f"\n{quantized.table(products, streams)}")
+        print(f"\n{few_rows.table(products, streams)}")
+    decoded = [job.result() for job in tokens]
+    if decoded:
+        print(f"\n{decoding.table(decoded)}")
     return [
-        *(line for product in products for line in quantized.product_breaches(product)),
-        *quantized.loop_breaches(streams),
+        *(line for step in decoded for line in decoding.breaches(step)),
+        *(line for product in products for line in few_rows.product_breaches(product)),
+        *few_rows.loop_breaches(streams),
         *(line for part in parts for line in steps.breaches(part)),
         *(line for each in passes for line in attention.pass_breaches(each)),
         *attention.loop_breaches(loops),

@@ -31,8 +31,11 @@ def instructions_per_mma(listing: str) -> float:
 
 
 def instructions_per_load(listing: str) -> float:
-    """For each 128-bit global load, in the shortest loop that multiplies. It is 0 with none."""
-    return _instructions_per(listing, r"LDG\S*\.128", in_loop_with="FFMA")
+    """For each 128-bit global load, in the shortest loop that reads quads of shared memory.
+
+    It is 0 if there is no such loop.
+    """
+    return _instructions_per(listing, r"LDG\S*\.128", in_loop_with=r"LDS\S*\.128")
 
 
 def _instructions_per(listing: str, counted: str, in_loop_with: str) -> float:

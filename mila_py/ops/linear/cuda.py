@@ -4,7 +4,7 @@ The bias is added inside the forward product, and its gradient is summed inside 
 cuBLASLt has no such kernel, small kernels of our own make a pass for each.
 
 A quantised weight is widened for cuBLAS a slab at a time. With few rows, one kernel of our own
-reads it as it is.
+reads it as it is. In inference, that kernel takes few rows with a plain weight too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,9 @@ from pathlib import Path
 
 from mila_py.compute import BuildContext, CudaOperation, State
 from mila_py.compute.cuda.cublas import LARGEST_SIZE, Matrix
-from mila_py.compute.cuda.launcher import PACK_BYTES, is_aligned
+from mila_py.compute.cuda.launcher import PACK_BYTES
 from mila_py.compute.cuda.operation import _PARTIALS_KERNELS
+from mila_py.ops.common.normalization import Terms
 from mila_py.ops.common.quantization import bits_of
 from mila_py.ops.common.quantization_cuda import Slabs
 from mila_py.ops.linear import cuda_few_rows
@@ -56,10 +57,32 @@ class CudaLinearOp(LinearOp, CudaOperation):
             _, groups = self._bias_grid(rows, PACK_BYTES // self.data_type.itemsize)
             self._bias_partials = self._scratch("bias", (groups, outputs))
 
-    def _forward(self, input: Tensor, output: Tensor, state: State) -> None:
-        if self.config.quantization:
+    def _has_few_rows(self, rows: int) -> bool:
+        """Whether few_rows.cu does the forward product."""
+        bits, weight = bits_of(self.config), self.parameter("weight")
+        if weight is None or (self._trains and not bits):
+            return False
+        return cuda_few_rows.serves(rows, bits, weight)
+
+    def _forward(
+        self,
+        input: Tensor,
+        output: Tensor,
+        state: State,
+        norm: cuda_few_rows.Norm | None = None,
+        terms: Terms | None = None,
+    ) -> None:
+        """The keywords are `multiply_few_rows`'s, for a call that `_has_few_rows`."""
+        if self._has_few_rows(self._sizes(input.shape)[0]):
+            tensors = input, self._parameters["weight"], self.parameter("bias"), output
+            bits = bits_of(self.config)
+            cuda_few_rows.multiply_few_rows(self.context, bits, *tensors, norm, terms)
+        elif self.config.quantization:
             self._forward_quantized(input, output)
-            return
+        else:
+            self._forward_plain(input, output)
+
+    def _forward_plain(self, input: Tensor, output: Tensor) -> None:
         rows, inputs, outputs = self._sizes(input.shape)
         x, weight = Matrix(input, rows, inputs), Matrix(self._parameters["weight"], outputs, inputs)
         product, bias = (x, weight.T, Matrix(output, rows, outputs)), self.parameter("bias")
@@ -75,10 +98,6 @@ class CudaLinearOp(LinearOp, CudaOperation):
     def _forward_quantized(self, input: Tensor, output: Tensor) -> None:
         rows, inputs, outputs = self._sizes(input.shape)
         weight, bias = self._parameters["weight"], self.parameter("bias")
-        if rows <= cuda_few_rows.MOST_ROWS and is_aligned(weight):
-            bits = bits_of(self.config)
-            cuda_few_rows.multiply_few_rows(self.context, bits, input, weight, bias, output)
-            return
         if bias is not None:
             self._launch_columns("linear_spread_bias", rows, bias, output)
         for part, slab in self._slabs.by_rows(weight):

@@ -1,4 +1,4 @@
-"""The limits of the product of a decoded token, or a few, with a quantised weight."""
+"""The limits of the product of a decoded token, or a few, with a weight."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,11 +17,12 @@ from .variants import Kernel
 # About what an H100 can issue while its memory delivers one 4-bit weight. Each row after the first
 # is allowed its one multiply-add more.
 MOST_INSTRUCTIONS_PER_WEIGHT = 5
-CALLS: list[tuple[Quantization, int]] = [("int4", 1), ("int8", 1), ("int4", 4), ("int8", 4)]
+_QUANTIZATIONS: list[Quantization | None] = ["int4", "int8", None]
+CALLS = [(quantization, rows) for rows in (1, 4) for quantization in _QUANTIZATIONS]
 INPUTS, OUTPUTS = 4352, 32  # More columns than a block stages at once, and no padding.
 
 _KEY = f"""\
-A BF16 product with a quantised weight of {OUTPUTS} × {INPUTS}. `read` is the bytes requested of the
+A BF16 product with a weight of {OUTPUTS} × {INPUTS}. `read` is the bytes requested of the
 weight, over its size. `conflicts` are in reading x from shared memory. The last table is
 instructions for each weight, in the loop's machine code. Only weights in 128-bit loads count."""
 
@@ -35,7 +36,7 @@ class Product(NamedTuple):
     sector_use: float
 
 
-def measure(quantization: Quantization, rows: int) -> Product:
+def measure(quantization: Quantization | None, rows: int) -> Product:
     simulator, context = gpusim.install(), CudaExecutionContext()
     op = LinearOp(context, LinearConfig(INPUTS, OUTPUTS, quantization=quantization), "bf16")
     trial = Trial(op, BuildContext((rows, INPUTS), RuntimeMode.INFERENCE))
@@ -43,7 +44,7 @@ def measure(quantization: Quantization, rows: int) -> Product:
         trial.forward()
     runs, weight = measured.launches, trial.parameters["weight"]
     return Product(
-        quantization,
+        quantization or "plain",
         rows,
         len(runs) + measured.cublas_calls,
         sum(run.loaded_by_allocation.get(weight.data.data.mem.ptr, 0) for run in runs)
@@ -105,5 +106,5 @@ def table(products: Sequence[Product], figures: Mapping[str, Mapping[int, float]
 
 
 def _bits_and_rows(expression: str) -> tuple[int, int]:
-    _, bits, rows = expression.rstrip(">").split(",")[:3]
-    return int(bits), int(rows)
+    dtype, bits, rows = expression.rstrip(">").split(",")[:3]
+    return int(bits) or (32 if dtype.endswith("float") else 16), int(rows)

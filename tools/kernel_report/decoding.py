@@ -1,0 +1,90 @@
+"""A Llama's step of decoding, captured as generation captures it, and counted on the simulator."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mila_py import CudaExecutionContext, models
+from mila_py.models.generation.decoder import Decoder
+from mila_py.ops.common.quantization import Quantization
+from tools import gpusim
+
+from .tables import aligned
+
+MOST_LAUNCHES_PER_LAYER = 7
+WIDTH, HEADS, KV_HEADS, HIDDEN, VOCABULARY = 64, 2, 1, 96, 32
+_QUANTIZATIONS: list[Quantization | None] = [None, "int8", "int4"]
+CALLS = [
+    (dtype, quantization, rows)
+    for dtype in ("fp32", "fp16", "bf16")
+    for quantization in _QUANTIZATIONS
+    for rows in (1, 4)
+]
+_KEY = """\
+A Llama's captured step of decoding. `a layer` is the launches that a second layer adds, and
+`others` are the rest. `read` is the most that a matrix is requested, over its size."""
+
+
+class Step(NamedTuple):
+    dtype: str
+    weights: str
+    rows: int
+    layer: Counter[str]  # Launches by kernel. A call of cuBLAS counts as one.
+    others: int
+    reads: list[float]  # Of each of the layers' matrices.
+
+
+def measure(dtype: str, quantization: Quantization | None, rows: int) -> Step:
+    one, _ = _count(dtype, quantization, rows, layers=1)
+    two, reads = _count(dtype, quantization, rows, layers=2)
+    layer = two - one
+    return Step(dtype, quantization or "plain", rows, layer, one.total() - layer.total(), reads)
+
+
+def _count(
+    dtype: str, quantization: Quantization | None, rows: int, layers: int
+) -> tuple[Counter[str], list[float]]:
+    simulator, context = gpusim.install(), CudaExecutionContext()
+    config = models.LlamaConfig(
+        vocab_size=VOCABULARY,
+        embedding_dim=WIDTH,
+        num_layers=layers,
+        num_heads=HEADS,
+        num_kv_heads=KV_HEADS,
+        feed_forward_dim=HIDDEN,
+        max_seq_len=8,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        models.from_config(context, config).save_pretrained(folder)
+        model = models.from_pretrained(context, folder, dtype, quantization=quantization)
+    decoder = Decoder(model, rows, config.max_seq_len)
+    for tensor in (decoder._tokens, decoder._lengths, decoder._positions):
+        tensor.fill(1)
+    graph = context.capture(decoder._launch_step)
+    with simulator.measure() as measured:
+        graph.replay()
+    launches = Counter(run.kernel.partition("<")[0] for run in measured.launches)
+    loaded = sum((Counter(run.loaded_by_allocation) for run in measured.launches), Counter[int]())
+    matrices = [p.value for p in model["blocks"].parameters().values() if p.value.ndim == 2]
+    reads = [loaded[matrix.data.data.mem.ptr] / matrix.nbytes for matrix in matrices]
+    return launches + Counter(cuBLAS=measured.cublas_calls), reads
+
+
+def breaches(step: Step) -> Iterator[str]:
+    where = f"decoding {step.rows} row(s) in {step.dtype} with {step.weights} weights"
+    if not 1 <= step.layer.total() <= MOST_LAUNCHES_PER_LAYER:
+        yield (
+            f"{where} makes {step.layer.total()} launches a layer, {dict(step.layer)}; "
+            f"the limit is {MOST_LAUNCHES_PER_LAYER}"
+        )
+    if not all(0 < read <= 1 for read in step.reads):
+        yield f"{where} does not read each matrix once: {step.reads}"
+
+
+def table(steps: Sequence[Step]) -> str:
+    rows = [["dtype", "weights", "rows", "a layer", "others", "read"]]
+    for step in steps:
+        counts = step.rows, step.layer.total(), step.others
+        rows.append([step.dtype, step.weights, *map(str, counts), f"{max(step.reads):.2f}"])
+    return f"{aligned(rows, 2)}\n\n{_KEY}"
