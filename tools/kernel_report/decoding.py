@@ -23,7 +23,8 @@ CALLS = [
 ]
 _KEY = """\
 A Llama's captured step of decoding. `a layer` is the launches that a second layer adds, and
-`others` are the rest. `read` is the most that a matrix is requested, over its size."""
+`others` are the rest. `read` is the most that a matrix is requested, over its size. A quantised
+matrix has padding, which is not read."""
 
 
 class Step(NamedTuple):

@@ -169,7 +169,8 @@ attention_decode(int tokens, int heads, int kv_heads, int head_dim, int width, i
 
         // The readers share the splits as they did the keys, whichever block came last.
         UNROLL for (int h = 0; h < HEADS_AT_ONCE; ++h) own[h] = Partial<SLICE>::of_no_keys();
-        _Pragma("unroll 1") for (int n = reader.number; n < gridDim.y && has_slice; n += reader.count)
+        _Pragma("unroll 1")
+        for (int n = reader.number; n < gridDim.y && has_slice; n += reader.count)
             UNROLL for (int h = 0; h < HEADS_AT_ONCE; ++h)
                 own[h].merge(read_split(split(min(h, count - 1), n), reader.slice, width));
         exchange.put(own, reader);

@@ -61,7 +61,8 @@ INLINE void stage_input(const T* x, int rows, unsigned inputs, unsigned first, u
         const unsigned valid = row < rows ? min(count, inputs - first) / N : 0;
         const i64 start = i64(row) * (inputs / N) + first / N;
         Vec<1> own = 0.f;
-        _Pragma("unroll 1") for (unsigned top = threadIdx.x; top < packs; top += AT_ONCE * blockDim.x) {
+        _Pragma("unroll 1")
+        for (unsigned top = threadIdx.x; top < packs; top += AT_ONCE * blockDim.x) {
             Pack<T, N> xs[AT_ONCE] = {}, addends[AT_ONCE] = {}, weights[AT_ONCE] = {};
             UNROLL for (int i = 0; i < AT_ONCE; ++i) {
                 const unsigned pack = top + i * blockDim.x;
@@ -96,7 +97,8 @@ INLINE void stage_input(const T* x, int rows, unsigned inputs, unsigned first, u
 template <int COLUMNS, int ROWS, class T>
 INLINE void stage_unaligned(const T* x, int rows, unsigned inputs, unsigned first, unsigned count) {
     _Pragma("unroll 1") for (int row = 0; row < ROWS; ++row)
-        _Pragma("unroll 1") for (unsigned at = threadIdx.x * QUAD; at < count; at += blockDim.x * QUAD) {
+        _Pragma("unroll 1")
+        for (unsigned at = threadIdx.x * QUAD; at < count; at += blockDim.x * QUAD) {
             Vec<QUAD> values = 0.f;
             UNROLL for (int i = 0; i < QUAD; ++i)
                 if (row < rows && first + at + i < inputs)
@@ -200,7 +202,7 @@ linear_few_rows(int rows, unsigned inputs, unsigned outputs, unsigned tile, cons
     const auto rstd = [&](int row) {
         if (!norm.weight) return 1.f;
         float total = 0.f;
-        _Pragma("unroll 1") for (unsigned warp = 0; warp < warps; ++warp) total += squares[row][warp];
+        _Pragma("unroll 1") for (unsigned w = 0; w < warps; ++w) total += squares[row][w];
         return rsqrtf(total / inputs + norm.epsilon);
     };
     write_output(sums, rows, outputs, first_output, rstd, bias, y);

@@ -8,7 +8,8 @@ from mila_py.ops.lora_linear.op import A, Columns, LoraLinearOp
 from mila_py.tensor import Shape, Tensor
 
 
-class CudaLoraLinearOp(LoraLinearOp, CudaLinearOp):
+# Its `_forward` takes no `norm`, because the adapters read the norm's output too.
+class CudaLoraLinearOp(LoraLinearOp, CudaLinearOp):  # type: ignore[misc]
     def _product_depths(self, input_shape: Shape) -> Mapping[str, int]:
         rows, inputs, outputs = self._sizes(input_shape)
         depths = {adapter.b: rows + inputs for adapter in self.config.adapters}
