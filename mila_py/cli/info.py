@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
     for package in ("numpy", "ml_dtypes", "numba", "cupy"):
         _show(package, _version, package)
     _show("cpu", _cpu)
-    _show("threading", _threading_layer)
+    _show("threading", _threading)
     _show("driver", _driver)
     _show("NVRTC", _nvrtc)
     for index in range(max(1, _gpu_count())):
@@ -47,10 +47,10 @@ def _cpu() -> str:
     return f"{context.device_name}, {context.threads} thread(s)"
 
 
-def _threading_layer() -> str:
-    from mila_py.compute.cpu.program import threading_layer
+def _threading() -> str:
+    from mila_py.compute.cpu.thread_pool import most_threads
 
-    return threading_layer()
+    return f"at most {most_threads()} thread(s) in the process"
 
 
 def _driver() -> str:

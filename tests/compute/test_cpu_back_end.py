@@ -37,8 +37,7 @@ def python(code, cwd=None, **environment):
     return result.stdout.strip()
 
 
-@pytest.mark.parametrize("layer", ["default", "omp", "workqueue"])
-def test_two_threads_numpy_products_and_a_fork(layer):
+def test_two_threads_numpy_products_and_a_fork():
     script = """
 import os, numpy as np
 from concurrent.futures import ThreadPoolExecutor
@@ -63,14 +62,11 @@ fork(trials[0], expected)
 with ThreadPoolExecutor(2) as pool:
     assert set(pool.map(work, trials)) == {expected}
     fork(trials[0], expected)
-from mila_py.compute.cpu.program import threading_layer
 import multiprocessing
 multiprocessing.set_start_method("spawn")  # It is still the program's to choose.
-print(threading_layer())
+print("done")
 """
-    ran_on = python(CHECK + script, NUMBA_THREADING_LAYER=layer).split()[-1]
-    has_tbb = sys.platform == "linux" and os.uname().machine == "x86_64"
-    assert ran_on == layer or (layer == "default" and (ran_on == "tbb" or not has_tbb))
+    assert python(CHECK + script) == "done"
 
 
 def test_a_first_call_that_is_interrupted_again_and_again_works_in_the_end():
@@ -100,38 +96,14 @@ print(interrupts)
 def test_a_fork_after_the_programs_own_numba_threads():
     script = f"""
 import os, numba
-numba.get_num_threads()  # It starts the pool, as any prange does.
-for our_import_is_first in (False, True):
-    if our_import_is_first:
-        import mila_py
-    if (child := os.fork()) == 0:
-        exec({CHECK!r})
-        new_trial().verify()
-        from mila_py.compute.cpu.program import threading_layer
-        print(threading_layer(), flush=True)
-        os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
-"""
-    assert python(script, NUMBA_THREADING_LAYER="omp").split() == ["none", "none"]
-
-
-def test_a_fork_after_a_first_call_in_a_thread_that_has_ended():
-    script = """
-import multiprocessing, os, threading
-os.dup2(1, 2)  # Numba's warning comes from C.
-(thread := threading.Thread(target=lambda: new_trial().verify())).start()
-thread.join()
-from mila_py.compute.cpu.program import threading_layer
-
-def work(_):
+numba.get_num_threads()  # It starts Numba's pool, as any prange does.
+if (child := os.fork()) == 0:
+    exec({CHECK!r})
     new_trial().verify()
-    return threading_layer()
-
-multiprocessing.set_start_method("fork")
-with multiprocessing.Pool(1) as pool:
-    print(*pool.map_async(work, [0]).get(200), work(0) != "none")
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
 """
-    assert python(CHECK + script) == "none True"
+    assert python(script, NUMBA_THREADING_LAYER="omp") == "0"
 
 
 def test_disabling_the_jit_is_named_as_the_cause(cpu, monkeypatch):

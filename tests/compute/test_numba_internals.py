@@ -69,9 +69,6 @@ def put(chunk, chunks, y):
     y[chunk] = mean(3.0)
 
 del numba.core.ccallback
-numba.get_num_threads()
-for name in ("tbbpool", "omppool", "workqueue"):
-    vars(sys.modules.get(f"numba.np.ufunc.{name}", sys)).pop("parallel_for", None)
 ctx = mila_py.CpuExecutionContext(threads=2)
 ctx.kernel(put).launch(2, y := ctx.zeros(2))
 print(y.numpy().sum(), "pipeline_class" in HELPER_OPTIONS)
@@ -84,7 +81,6 @@ print(y.numpy().sum(), "pipeline_class" in HELPER_OPTIONS)
         check=False,
     )
     assert result.stdout.split() == ["6.0", "False"], result.stderr
-    assert "CPU kernels run on one thread" in result.stderr
     assert not (tmp_path / "cache").exists()
 
 

@@ -188,7 +188,7 @@ def test_the_training_step_gives_transformers_losses(tmp_path, monkeypatch):
 
 def test_the_check_passes_on_a_t4_with_none_of_the_cpu_s_packages(sim):
     """The simulator needs Numba, so our use of Numba is made to fail in its place."""
-    missing = ["scipy_openblas32", "tbb", "hatchling", "mila_py.compute.cpu.numba_internals"]
+    missing = ["scipy_openblas32", "hatchling", "mila_py.compute.cpu.numba_internals"]
     code = (
         "import sys; from tools import gpusim; gpusim.install(); "
         f"sys.modules.update(dict.fromkeys({missing})); "

@@ -28,10 +28,7 @@ LIST_CHECKS = (
     "import mila_py; from mila_py.cli import check; "
     "print('checks:', *check._names(), 'in', *check._dtypes(mila_py.CudaExecutionContext()))"
 )
-HAS_CPU_PACKAGES = (
-    "import importlib.metadata, hatchling, scipy_openblas32, mila_py.compute.cpu.language; "
-    "importlib.metadata.version('tbb')"
-)
+HAS_CPU_PACKAGES = "import hatchling, scipy_openblas32, mila_py.compute.cpu.language"
 # CuPy's pool rounds sizes up and reuses memory, which would hide overruns and unwritten reads.
 CHECK_WITHOUT_POOL = (
     "import sys, cupy; cupy.cuda.set_allocator(None); from mila_py.cli import main; "

@@ -32,7 +32,7 @@ def _digest_of(path: str | Path) -> bytes | None:
 
 
 # What decides how any kernel compiles, although no kernel names it.
-_COMPILER_FILES = "numba_internals.py", "launcher.py", "language/[!_]*.py"
+_COMPILER_FILES = "numba_internals.py", "launcher.py", "native.py", "language/[!_]*.py"
 _BACK_END = [
     _digest_of(path)
     for pattern in _COMPILER_FILES

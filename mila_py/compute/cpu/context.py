@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mila_py.compute.cpu import thread_pool  # noqa: F401  From now on it watches for forks.
 from mila_py.compute.cpu.cores import available_cores
 from mila_py.compute.runtime.context import ExecutionContext
 from mila_py.compute.runtime.launch_info import LaunchInfo

@@ -7,8 +7,6 @@ they hook into, kernels compile without them.
 from __future__ import annotations
 
 import functools
-import importlib
-import multiprocessing
 import pickle
 from abc import ABC, abstractmethod
 from contextlib import nullcontext, suppress
@@ -238,33 +236,6 @@ def compile_python_function(function: Any, signature: Any, cache: Cache, **optio
 
 
 _dispatchers: list[Any] = []  # An entry point lives only as long as its dispatcher.
-
-
-def start_threads() -> tuple[str, int, int]:
-    """Start Numba's threading layer. Gives its name, its `parallel_for` and its threads.
-
-    That C function is what `prange` compiles to. To call it directly spares seconds of compiling,
-    and wakes only as many threads as the context has.
-    """
-    method = multiprocessing.get_start_method(allow_none=True)
-    numba.get_num_threads()
-    # Numba has fixed the start method by asking for it, and the program could not set its own.
-    multiprocessing.set_start_method(method, force=True)
-    return _layer(numba.threading_layer())
-
-
-def unstarted_tbb() -> tuple[str, int, int] | None:
-    """As `start_threads`, but with no handler for forks. None if TBB is not the layer to use."""
-    if str(numba.config.THREADING_LAYER).lower() not in ("omp", "workqueue"):
-        with _without_hook:
-            return _layer("tbb")
-    return None
-
-
-def _layer(name: str) -> tuple[str, int, int]:
-    module = {"tbb": "tbbpool", "omp": "omppool"}.get(name, name)
-    parallel_for = importlib.import_module(f"numba.np.ufunc.{module}").parallel_for
-    return name, parallel_for, numba.config.NUMBA_NUM_THREADS
 
 
 _methods: dict[tuple[type, str], Any] = {}

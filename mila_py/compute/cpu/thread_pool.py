@@ -1,106 +1,174 @@
-"""Numba's thread pool, and whether it is safe to use in this process.
+"""The worker threads, and how a launch's chunks are shared with them.
 
-Importing this does not load Numba. So it also sees a fork that comes before our first kernel,
-when the program's own Numba code may have started the pool.
+Each worker watches a mailbox. A caller posts a share of the chunks to each worker that is free,
+runs a share itself, and takes back every share that has not been started. So it never waits for a
+worker that is asleep, busy with another caller or lost in a fork.
+
+Numba's own pools are not used. Its TBB layer spends about 20 µs on a launch, where this one spends
+under 1. Its other layers abort when two threads call in, or after a fork.
 """
 
-import contextlib
+from __future__ import annotations
+
 import ctypes
+import functools
 import os
 import sys
-import threading
-import warnings
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+import numba
+from numba import types
 
+from mila_py.compute.cpu.code_cache import CodeCache
+from mila_py.compute.cpu.language.jit import inline
+from mila_py.compute.cpu.native import (
+    call,
+    finish_stores,
+    float_mode,
+    pause,
+    read_word,
+    replace_word,
+    set_float_mode,
+    write_word,
+)
+from mila_py.compute.cpu.numba_internals import compile_c_function
 
-class Layer(NamedTuple):
-    """One of Numba's threading layers."""
+#: A launch is 64-bit words: these, and then the `COUNT` words of its kernel's arguments.
+ENTRY, CHUNKS, COUNT, ARGUMENTS = range(4)
 
-    name: str
-    parallel_for: int  # The address of its C function.
-    threads: int
-
-
-SERIAL = Layer("none", 0, 1)
-
-
-class ThreadPool:
-    def __init__(self) -> None:
-        # After a fork, OpenMP kills the child that uses it, and other layers may wait for ever.
-        self.usable = not (_started_by_numba() and _is_forked())
-        # Only one call at a time may be in a layer other than TBB; the others run serially.
-        self.turn = threading.Lock()
-        self._layer: Layer | None = None
-        self._restarts_after_fork = False
-        self._survives_fork = True
-
-    def start(self) -> Layer:
-        """The layer that launches run on. Call it within `compiling()`."""
-        if self._layer is None:
-            from mila_py.compute.cpu import numba_internals
-
-            _load_tbb()
-            first, in_main = not _started_by_numba(), _in_main_thread()
-            # Numba restarts TBB round a fork, but only in the thread that started it, and warns
-            # at each fork by any other. So threads other than the main one bypass its start.
-            found = numba_internals.unstarted_tbb() if first and not in_main else None
-            try:
-                self._layer = Layer(*(found or numba_internals.start_threads()))
-            except (AttributeError, ImportError) as error:
-                message = f"CPU kernels run on one thread: Numba's pool cannot be reached ({error})"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-                self._layer = SERIAL
-            self._restarts_after_fork = first and in_main and self._layer.name == "tbb"
-        return self._layer
-
-    def before_fork(self) -> None:
-        alone = threading.active_count() == 1 and _in_main_thread()
-        started = self._layer is not None or _started_by_numba()
-        self._survives_fork = not started or (self._restarts_after_fork and alone)
-
-    def in_child(self) -> None:
-        self.usable &= self._survives_fork
+_SPACING = 128  # Bytes for each mailbox. Cores fetch cache lines in pairs.
+# The pool opens with the number of mailboxes and the addresses of some C functions.
+_WORKERS, _SERVE, _START_THREAD, _NEW_LOCK, _ACQUIRE, _RELEASE, _YIELD = range(7)
+# The mailboxes follow.
+_STATE, _SHARE, _SHARES, _FLOAT_MODE, _POOL, _LOCK = range(6)
+# A state is one of the first four, or the address of a launch plus one of the last two.
+_UNBORN, _IDLE, _ASLEEP, _RESERVED, _POSTED, _TAKEN = range(6)
+# A thread that waits offers its core to others after each `_PAUSES`. A worker sleeps after
+# `_ROUNDS` of those, about 0.2 ms, which outlasts the Python between two calls.
+_PAUSES, _ROUNDS = 64, 128
 
 
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+@inline
+def _run_share(launch: int, share: int, shares: int) -> None:
+    chunk, chunks = share, read_word(launch, CHUNKS)
+    while chunk < chunks:
+        call(read_word(launch, ENTRY), (launch + 8 * ARGUMENTS, chunk, chunks))
+        chunk += shares
+    finish_stores()
 
 
-def _started_by_numba() -> bool:
-    with contextlib.suppress(KeyError, AttributeError, ValueError):
-        return bool(sys.modules["numba"].threading_layer())
-    return False
+@inline
+def _wait(pool: int, turn: int) -> None:
+    pause()
+    if turn % _PAUSES == _PAUSES - 1:
+        call(read_word(pool, _YIELD), (0,))
 
 
-def _is_forked() -> bool:
-    """For a fork that came before this module was imported."""
-    with contextlib.suppress(OSError):
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        if flags & _FORKED_WITHOUT_EXEC:
-            return True
-    import multiprocessing
+def _serve(box: int) -> None:
+    """A worker's whole life. It sleeps by acquiring a lock that it already holds."""
+    pool, turn = read_word(box, _POOL), 0
+    while True:
+        state = read_word(box, _STATE)
+        launch = state & ~7
+        if state == launch + _POSTED and replace_word(box, _STATE, state, launch + _TAKEN):
+            set_float_mode(read_word(box, _FLOAT_MODE))
+            _run_share(launch, read_word(box, _SHARE), read_word(box, _SHARES))
+            write_word(box, _STATE, _IDLE)
+            turn = 0
+        elif turn >= _PAUSES * _ROUNDS and replace_word(box, _STATE, _IDLE, _ASLEEP):
+            call(read_word(pool, _ACQUIRE), (read_word(box, _LOCK), 1))
+            turn = 0
+        else:
+            _wait(pool, turn)
+            turn += 1
 
-    in_worker = multiprocessing.parent_process() is not None
-    return in_worker and multiprocessing.get_start_method(allow_none=True) != "spawn"
+
+@inline
+def _post(pool: int, box: int, launch: int, share: int, shares: int) -> bool:
+    """Offer a share to a worker, starting or waking it if need be. False if it is not free."""
+    state = read_word(box, _STATE)
+    if state >= _RESERVED or not replace_word(box, _STATE, state, _RESERVED):
+        return False
+    write_word(box, _SHARE, share)
+    write_word(box, _SHARES, shares)
+    write_word(box, _FLOAT_MODE, float_mode())
+    if state == _UNBORN:
+        lock = call(read_word(pool, _NEW_LOCK), (0,))
+        call(read_word(pool, _ACQUIRE), (lock, 1))
+        write_word(box, _LOCK, lock)
+        write_word(box, _POOL, pool)
+        # If no thread can be started, its shares are all taken back.
+        call(read_word(pool, _START_THREAD), (read_word(pool, _SERVE), box))
+    write_word(box, _STATE, launch + _POSTED)
+    if state == _ASLEEP:
+        call(read_word(pool, _RELEASE), (read_word(box, _LOCK),))
+    return True
 
 
-def _load_tbb() -> None:
-    """Numba prefers TBB, but does not look where the wheel puts it.
+@inline
+def run_launch(pool: int, launch: int, threads: int) -> None:
+    """Run every chunk, on up to `threads` threads."""
+    shares, posted = min(threads, read_word(launch, CHUNKS)), 1
+    first = end = pool + _SPACING
+    while posted < shares and end < first + _SPACING * read_word(pool, _WORKERS):
+        posted += _post(pool, end, launch, posted, shares)
+        end += _SPACING
+    _run_share(launch, 0, shares)
+    while posted < shares:
+        _run_share(launch, posted, shares)
+        posted += 1
+    for box in range(first, end, _SPACING):
+        offer = launch + _POSTED
+        if read_word(box, _STATE) == offer and replace_word(box, _STATE, offer, _RESERVED):
+            share = read_word(box, _SHARE)
+            write_word(box, _STATE, _IDLE)
+            _run_share(launch, share, shares)
+    for box in range(first, end, _SPACING):
+        turn = 0
+        while read_word(box, _STATE) == launch + _TAKEN:
+            _wait(pool, turn)
+            turn += 1
 
-    Of its layers, only TBB takes calls from several threads, survives a fork, and does not spin
-    against the threads of NumPy's BLAS.
+
+def most_threads() -> int:
+    """The caller and all the workers: `NUMBA_NUM_THREADS`, or else one for each usable core."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+@functools.cache
+def shared_pool() -> int:
+    """The address of the process's pool. Call it within `compiling()`.
+
+    Its memory is never freed, since workers may still be watching it as Python exits.
     """
-    import importlib.metadata
+    python, workers = ctypes.pythonapi, most_threads() - 1
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+    pool: int = allocate(_address(python.PyMem_RawCalloc))(workers + 2, _SPACING)
+    pool += -pool % _SPACING
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
+    functions = (
+        python.PyThread_start_new_thread,
+        python.PyThread_allocate_lock,
+        python.PyThread_acquire_lock,
+        python.PyThread_release_lock,
+        give_way,
+    )
+    header = [workers, _compiled_serve().address, *map(_address, functions)]
+    (ctypes.c_int64 * len(header)).from_address(pool)[:] = header
+    if hasattr(os, "register_at_fork"):  # A child has no workers, and starts its own.
+        os.register_at_fork(
+            after_in_child=lambda: ctypes.memset(pool + _SPACING, 0, workers * _SPACING)
+        )
+    return pool
 
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError, OSError):
-        for file in importlib.metadata.files("tbb") or ():
-            if file.name in ("libtbb.so.12", "tbb12.dll"):
-                ctypes.CDLL(str(file.locate()))
+
+@functools.cache
+def _compiled_serve() -> Any:
+    return compile_c_function(_serve, types.void(types.int64), CodeCache(_serve, ""))
 
 
-POOL = ThreadPool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=POOL.before_fork, after_in_child=POOL.in_child)
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -13,11 +13,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-from numba import types
-
-from mila_py.compute.cpu.language.jit import cpu_kernel, inline, primitive
-from mila_py.compute.cpu.language.simd import I32, LANES, kernel_only
+from mila_py.compute.cpu.language.jit import cpu_kernel, inline
+from mila_py.compute.cpu.language.simd import LANES
 from mila_py.compute.cpu.language.spans import (
     Span,
     address_of,
@@ -27,6 +24,7 @@ from mila_py.compute.cpu.language.spans import (
     span_at,
     store,
 )
+from mila_py.compute.cpu.native import add_to_word, read_word, write_word
 from mila_py.compute.cpu.products.packing import Matrix, corner, itemsize, pack_rows, round_up
 from mila_py.compute.cpu.products.tiles import (
     HAS_PAIRS,
@@ -60,33 +58,18 @@ class Block(NamedTuple):
 
 
 class _Lines(NamedTuple):
-    """`count` cache lines to fetch, from `start + at` on, in runs of `run` bytes `stride` apart."""
+    """Cache `lines` to fetch, from `start + at` on, in runs of `run` bytes `stride` apart."""
 
     start: int
     at: int
     run: int
     stride: int
-    count: int
+    lines: int
 
 
 def slab_size(depth: int) -> int:
     """The floats that each chunk needs."""
     return SLAB_ROWS * (depth + LANES)
-
-
-def _fetch_and_add(address: int, count: int) -> int:
-    """Add to an int32 atomically, and give what it was."""
-    kernel_only()
-
-
-@primitive(
-    _fetch_and_add,
-    lambda address, count: types.int64(types.int64, types.int64),
-    (types.Integer,) * 2,
-)
-def _emit_fetch_and_add(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    pointer, count = builder.inttoptr(values[0], I32.as_pointer()), builder.trunc(values[1], I32)
-    return builder.sext(builder.atomic_rmw("add", pointer, count, "monotonic"), ir.IntType(64))
 
 
 @inline
@@ -108,7 +91,7 @@ def pack_share(
         )  # fmt: skip
         start += round_up(columns, TILE_COLUMNS)
     if chunk == 0:
-        claimed[0] = 0
+        write_word(address_of(claimed, 0), 0, 0)
 
 
 @cpu_kernel
@@ -156,7 +139,7 @@ def multiply(
                 min(SLAB_ROWS, rows - next_row),
                 min(depth, terms - next_term),
             )
-            fetches = min(_MOST_FETCHES, ahead.count * TILE_ROWS // (count * SLAB_ROWS) + 1)
+            fetches = min(_MOST_FETCHES, ahead.lines * TILE_ROWS // (count * SLAB_ROWS) + 1)
             for j in range(first * TILE_COLUMNS, (first + count) * TILE_COLUMNS, TILE_COLUMNS):
                 panel = address_of(panels, term * width + j * deep)
                 coming = panel + 4 * TILE_COLUMNS * deep
@@ -177,9 +160,9 @@ def multiply(
 def _claim(claimed: Span, total: int, across: int, chunks: int) -> tuple[int, int]:
     """The next pieces of C, each a slab by a panel. Claims shrink as the work runs out."""
     counter = address_of(claimed, 0)
-    count = (total - _fetch_and_add(counter, 0)) // (3 * chunks - 2)
+    count = (total - read_word(counter, 0)) // (3 * chunks - 2)
     count = max(min(_LEAST_CLAIM, across), min(count, across))
-    start = _fetch_and_add(counter, count)
+    start = add_to_word(counter, 0, count)
     return start, min(start + count, total)
 
 
@@ -193,15 +176,15 @@ def _lines_of(matrix: Matrix, rows: int, columns: int) -> _Lines:
 
 
 @inline
-def _fetch(lines: _Lines, most: int) -> _Lines:
+def _fetch(ahead: _Lines, most: int) -> _Lines:
     """Start fetching some of the lines, and give the rest."""
-    start, at, count = lines.start, lines.at, min(most, lines.count)
+    start, at, count = ahead.start, ahead.at, min(most, ahead.lines)
     for _ in range(count):
         prefetch_line(start + at)
         at += LINE
-        if at >= lines.run:
-            start, at = start + lines.stride, 0
-    return _Lines(start, at, lines.run, lines.stride, lines.count - count)
+        if at >= ahead.run:
+            start, at = start + ahead.stride, 0
+    return _Lines(start, at, ahead.run, ahead.stride, ahead.lines - count)
 
 
 @inline

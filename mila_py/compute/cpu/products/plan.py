@@ -85,7 +85,7 @@ class Products:
         own = max(slab, *map(_scratch_for_few_rows, products))
         self._own = take("products", (chunks, own + -own % _LINE_FLOATS))
         self._panels, self._sums = take("panels", panels), take("product_sums", sums)
-        self._claimed = take("claimed", 1, "int32")
+        self._claimed = take("claimed", 2, "int32")  # One 64-bit counter.
         if self._in_pairs:
             words = max(product.copied_words for product in products)
             self._pairs = take("pairs", min(words, _MOST_COPIED))
