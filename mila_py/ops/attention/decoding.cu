@@ -3,6 +3,7 @@
 // A team of blocks serves a few query heads of one key head. The cached keys are split evenly among
 // the team, so that a small batch fills the GPU, and the last block to finish merges the splits.
 // The token's own key and value come from x, so no block waits for them to reach the cache.
+#include "../common/tickets.cuh"
 #include "call.cuh"
 
 constexpr int HEADS_AT_ONCE = 4;  // Query heads that share each read of a key and a value.
@@ -73,20 +74,6 @@ INLINE Partial<SLICE> read_split(const float* split, int slice, int width) {
     const float4 a = __ldcg(quads + 2 * slice), b = __ldcg(quads + 2 * slice + 1);
     const float2 trailer = __ldcg(reinterpret_cast<const float2*>(split + width));
     return {trailer.x, trailer.y, vec(a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w)};
-}
-
-// True in the last of `blocks` to get here, which then sees what all the others stored.
-// `ticket` starts at 0 and is left at 0.
-INLINE bool arrives_last(unsigned* ticket, unsigned blocks) {
-    __shared__ bool is_last;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();  // The block's stores must be visible before its ticket is.
-        is_last = atomicInc(ticket, blocks - 1) == blocks - 1;
-        __threadfence();
-    }
-    __syncthreads();
-    return is_last;
 }
 
 // The grid is [team, split]. `partials` is [row, head, split, width + TRAILER].

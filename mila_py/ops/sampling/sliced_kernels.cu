@@ -13,6 +13,7 @@
 //
 // Atomics fill the histogram and the list in any order. Weights are therefore integers, whose sums
 // do not depend on the order. No block waits for another.
+#include "../common/tickets.cuh"
 #include "choice.cuh"
 
 // cuda.py has SLICE, THREADS and BINS too.
@@ -97,20 +98,6 @@ INLINE Token row_best(const Token* bests, Token best = {}) {
     return block_best(best);
 }
 
-// True in the row's last block to get here, which then sees all that the others wrote before they
-// did. The tickets start at 0 and are left at 0.
-INLINE bool arrives_last(unsigned* tickets) {
-    __shared__ bool is_last;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();  // The block's writes must be visible before its ticket is.
-        is_last = atomicInc(tickets + blockIdx.y, gridDim.x - 1) == gridDim.x - 1;
-        __threadfence();  // The others' writes must be read after their tickets are.
-    }
-    __syncthreads();
-    return is_last;
-}
-
 // With NULL `copies` it is greedy, and writes `ids`. It zeroes `histograms`, unless that is NULL.
 // variants: T; ALIGNED
 template <class T, bool ALIGNED>
@@ -131,7 +118,7 @@ sampling_largest(i64 first_row, int width, int strict, const T* __restrict__ x, 
         UNROLL for (int start = 0; start < BINS; start += THREADS)
             histograms[blockIdx.y * BINS + start + threadIdx.x] = 0;
 
-    if (copies || !arrives_last(tickets)) return;
+    if (copies || !arrives_last(tickets + blockIdx.y, gridDim.x)) return;
     best = row_best(largest);
     if (is_unusable(best.value, strict)) return refuse(strict, ids + row, not_finite);
     if (threadIdx.x == 0) ids[row] = best.id;
@@ -268,7 +255,7 @@ sampling_finish(i64 first_row, int width, int strict, float scale, int top_k, fl
         scorer.score(best, first, map(if_before_list, logits), kept);
     });
     store_best(winners, best);
-    if (!arrives_last(tickets)) return;
+    if (!arrives_last(tickets + blockIdx.y, gridDim.x)) return;
 
     if (has_k || has_p) {
         const Candidates candidates{of_row(lists, SLICE), list_lengths[blockIdx.y]};
