@@ -13,13 +13,13 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
     def _build(self, build: BuildContext) -> None:
         from mila_py.ops.attention import cpu_decoding, cpu_panels
 
-        (rows, tokens, _), (heads, kv_heads, head_dim) = build.shape, self._heads
+        (rows, tokens, _), (_, kv_heads, head_dim) = build.shape, self._heads
         self._build_cache(build, head_dim)
         # None would arrive as floats, and so compile each kernel again.
         self._unbound = self.context.empty(0, "int32")
         keys, chunks = self._cache_slots or tokens, self._chunks_for(rows, tokens)
         if self._capacity:
-            size = cpu_decoding.scratch_size(heads // kv_heads, head_dim)
+            size = cpu_decoding.scratch_size(min(keys, sum(self._reach) + 1), head_dim)
             self._decoding = self._scratch("decoding", (self._chunks_for(rows, 1), size))
         if tokens > 1 or not self._capacity:
             size = cpu_panels.scratch_size(keys, head_dim, self._trains, bool(self.config.dropout))

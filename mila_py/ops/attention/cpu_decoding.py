@@ -1,29 +1,38 @@
-"""Filling the KV cache, and attention of one new token, whose time goes to reading the cache."""
+"""Filling the KV cache, and attention of one new token, whose time goes to reading the cache.
+
+Up to `A_ROWS` query heads read their key head together. Their scores for four keys make one
+vector, in which lane `4 * head + key` is that pair's.
+"""
+
+import math
 
 from mila_py.compute.cpu.language import (
     LANES,
     Span,
+    address_of,
     at_least,
     cpu_kernel,
-    first_lanes,
     inline,
+    lane_numbers,
     load,
-    max_lanes,
     prefetch,
     share,
     splat,
     store,
-    sum_lanes,
     where,
 )
 from mila_py.compute.cpu.language.spans import my_scratch
+from mila_py.compute.cpu.products.dots import A_ROWS, B_ROWS, dot_row, dot_tile
+from mila_py.compute.cpu.products.packing import itemsize
 from mila_py.ops.attention.cpu_call import Call, piece, place
 from mila_py.ops.attention.cpu_panels import LOWEST, clear, padded, weight
 
+_BLOCK = 16  # Keys whose values stay in the first-level cache while their columns are summed.
 
-def scratch_size(group: int, head_dim: int) -> int:
-    """A vector of weights; and for each head a query, sums, a largest score and a total."""
-    return LANES + group * 2 * (padded(head_dim) + LANES)
+
+def scratch_size(keys: int, head_dim: int) -> int:
+    """The heads' queries and sums; a vector of statistics; and the scores, of two runs of keys."""
+    return 2 * A_ROWS * padded(head_dim) + LANES * (keys // B_ROWS + 3)
 
 
 @cpu_kernel
@@ -45,31 +54,59 @@ def append(
 
 
 @inline
-def _attend_block(
-    cache: Span, k: int, v: int, count: int, size: int, head: Span, p: Span, fetches: bool
-) -> None:
-    """Take up to `LANES` keys and values, from offsets `k` and `v`, into one head's sums."""
+def _score(cache: Span, k: int, count: int, size: int, queries: Span, heads: int, to: Span) -> None:
+    """Score `count` keys from offset `k` on. Lanes past the last key get −∞."""
+    a, pitch, last = address_of(queries, 0), 4 * padded(size), k + (count - 1) * size
+    ahead, step = _BLOCK * size * itemsize(cache), LANES * itemsize(cache)
+    for j in range(0, count, B_ROWS):
+        at = k + j * size
+        starts = at, min(at + size, last), min(at + 2 * size, last), min(at + 3 * size, last)
+        if heads == 1:
+            scores = dot_row(a, pitch, heads, cache, starts, size, ahead, step)
+        else:
+            scores = dot_tile(a, pitch, heads, cache, starts, size, ahead, step)
+        if count - j < B_ROWS:
+            scores = where(lane_numbers() & B_ROWS - 1 < count - j, scores, -math.inf)
+        store(to, j // B_ROWS * LANES, LANES, scores)
+
+
+@inline
+def _weigh(scores: Span, statistics: Span) -> None:
+    """Turn scores into weights, and leave each lane's total in `statistics`."""
+    largest, total = splat(LOWEST), splat(0)
+    for at in range(0, len(scores), LANES):
+        largest = at_least(largest, load(scores, at, LANES))
+    store(statistics, 0, LANES, largest)
+    for head in range(A_ROWS):
+        at = B_ROWS * head
+        most = max(statistics[at], statistics[at + 1], statistics[at + 2], statistics[at + 3])
+        largest = where(lane_numbers() >> 2 == head, most, largest)
+    for at in range(0, len(scores), LANES):
+        weights = weight(load(scores, at, LANES) - largest)
+        store(scores, at, LANES, weights)
+        total += weights
+    store(statistics, 0, LANES, total)
+
+
+@inline
+def _mix(cache: Span, v: int, count: int, size: int, weights: Span, heads: int, sums: Span) -> None:
+    """Add `count` weighted values to the sums of one head, or else of three."""
     pitch = padded(size)
-    for j in range(count):
-        dot = splat(0)
-        for d in range(0, size, LANES):
-            if fetches:
-                prefetch(cache, k + (j + LANES) * size + d)
-                prefetch(cache, v + (j + LANES) * size + d)
-            dot += load(head, d, LANES) * load(cache, k + j * size + d, size - d)
-        p[j] = sum_lanes(dot)
-    scores, before = load(p, 0, count), load(head, 2 * pitch, LANES)
-    largest = splat(max_lanes(at_least(before, where(first_lanes(count), scores, LOWEST))))
-    weights = where(first_lanes(count), weight(scores - largest), 0.0)
-    shrink = weight(before - largest)
-    store(p, 0, LANES, weights)
-    store(head, 2 * pitch, LANES, largest)
-    store(head, 2 * pitch + LANES, LANES, weights + shrink * load(head, 2 * pitch + LANES, LANES))
-    for d in range(0, size, LANES):
-        even = odd = splat(0)  # Two chains, to cover a multiply-add's latency.
+    for d in range(0, size, 2 * LANES):
+        a0 = a1 = b0 = b1 = c0 = c1 = splat(0)
         for j in range(count):
-            even, odd = odd, even + p[j] * load(cache, v + j * size + d, size - d)
-        store(head, pitch + d, LANES, even + odd + shrink * load(head, pitch + d, LANES))
+            at, lane = v + j * size + d, (j >> 2) * LANES + (j & 3)
+            prefetch(cache, at + _BLOCK * size)
+            prefetch(cache, at + _BLOCK * size + LANES)
+            low, high = load(cache, at, size - d), load(cache, at + LANES, size - d - LANES)
+            a0, a1 = a0 + weights[lane] * low, a1 + weights[lane] * high
+            if heads > 1:
+                b, c = weights[lane + B_ROWS], weights[lane + 2 * B_ROWS]
+                b0, b1, c0, c1 = b0 + b * low, b1 + b * high, c0 + c * low, c1 + c * high
+        for n, value in enumerate((a0, a1, b0, b1, c0, c1)):
+            to = n // 2 * pitch + d + n % 2 * LANES
+            if d + n % 2 * LANES < size:
+                store(sums, to, LANES, load(sums, to, LANES) + value)
 
 
 @cpu_kernel
@@ -78,34 +115,39 @@ def decode(
     back: int, ahead: int, capacity: int, slots: int, lengths: Span, positions: Span, scale: float,
     x: Span, cache: Span, y: Span, scratch: Span,
 ) -> None:  # fmt: skip
-    """Chunks share out the query heads. Those with one key head take each block of it in turn."""
+    """Chunks share out the query heads."""
     call = Call(rows, tokens, heads, kv_heads, head_dim, back, ahead, capacity, slots)
-    p, pitch, group = my_scratch(scratch, chunk, chunks), padded(head_dim), heads // kv_heads
-    room = 2 * (pitch + LANES)
+    queries, pitch, group = my_scratch(scratch, chunk, chunks), padded(head_dim), heads // kv_heads
+    sums, statistics = piece(queries, A_ROWS * pitch, 0), piece(queries, 2 * A_ROWS * pitch, 0)
+    scores = piece(statistics, LANES, 0)
     task, stop = share(rows * heads, chunk, chunks)
     while task < stop:
         row, first = divmod(task, heads)
-        run = min(stop - task, group - first % group)
+        run = min(stop - task, group - first % group, A_ROWS)
         start, length = place(call, lengths, positions, row)
         for n in range(run):
-            head, at = piece(p, LANES + n * room, room), call.packed(row, 0, first + n)
-            clear(head, room)
-            store(head, 2 * pitch, LANES, splat(LOWEST))
             for d in range(0, head_dim, LANES):
-                store(head, d, LANES, scale * load(x, at + d, head_dim - d))
-        key = max(0, start - back)
+                query = load(x, call.packed(row, 0, first + n) + d, head_dim - d)
+                store(queries, n * pitch + d, LANES, scale * query)
+        key, used = max(0, start - back), 0
         while key < start + length:
-            k = call.cached(row, key, first // group)
-            v = k + call.cached(0, 0, kv_heads)
-            count = min(LANES, call.unbroken(key, start + length))
-            key += count
-            for n in range(run):
-                head = piece(p, LANES + n * room, room)
-                _attend_block(cache, k, v, count, head_dim, head, p, n == 0)
+            k, count = call.cached(row, key, first // group), call.unbroken(key, start + length)
+            _score(cache, k, count, head_dim, queries, run, piece(scores, used, 0))
+            key, used = key + count, used + (count + B_ROWS - 1) // B_ROWS * LANES
+        _weigh(piece(scores, 0, used), statistics)
+        clear(sums, A_ROWS * pitch)
+        key, used = max(0, start - back), 0
+        while key < start + length:
+            v = call.cached(row, key, kv_heads + first // group)
+            count = min(_BLOCK, call.unbroken(key, start + length))
+            for n in range(0, run, 3):
+                weights = piece(scores, used + B_ROWS * n, 0)
+                _mix(cache, v, count, head_dim, weights, run - n, piece(sums, n * pitch, 0))
+            key, used = key + count, used + (count + B_ROWS - 1) // B_ROWS * LANES
         for n in range(run):
-            head, to = piece(p, LANES + n * room, room), call.merged(row, 0, first + n)
-            total = sum_lanes(load(head, 2 * pitch + LANES, LANES))
+            at, to = B_ROWS * n, call.merged(row, 0, first + n)
+            total = statistics[at] + statistics[at + 1] + statistics[at + 2] + statistics[at + 3]
             for d in range(0, head_dim, LANES):
-                value = where(length > 0, load(head, pitch + d, LANES) / total, 0.0)
+                value = where(length > 0, load(sums, n * pitch + d, LANES) / total, 0.0)
                 store(y, to + d, head_dim - d, value)
         task += run
