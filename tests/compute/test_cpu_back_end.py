@@ -140,10 +140,12 @@ def test_the_cache_sees_an_edited_helper_and_survives_a_torn_file(tmp_path):
         "@cpu_kernel\ndef put(chunk, chunks, y):\n    y[0] = value()\n"
     )
     script = """
-        import mila_py, kernels
+        import sys, mila_py, kernels
         ctx = mila_py.create_context("cpu")
         ctx.kernel(kernels.put).launch(1, y := ctx.empty(1))
         print(y.item(), "compiled" if kernels.put.signatures else "loaded")
+        assert "scipy.linalg" not in sys.modules
+        assert ("numba.np.arraymath" in sys.modules) == bool(kernels.put.signatures)
     """
     options = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
     (tmp_path / "helper.py").write_text(helper.format(1))

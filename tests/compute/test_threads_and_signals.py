@@ -1,5 +1,6 @@
 """Signals, CPU quotas and threads that share a context."""
 
+import gc
 import inspect
 import io
 import itertools
@@ -7,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +31,20 @@ def test_ctrl_c_waits_for_the_outermost_block_and_is_not_lost():
         assert done and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_compiling_frees_its_garbage_and_leaves_the_programs_frozen_objects():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    gc.freeze()
+    try:
+        with compiling.compiling():
+            garbage = weakref.ref(Cycle())
+        assert garbage() is None and gc.isenabled() and gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
 
 
 class Screen(io.StringIO):

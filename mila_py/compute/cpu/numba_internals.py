@@ -7,7 +7,9 @@ they hook into, kernels compile without them.
 from __future__ import annotations
 
 import functools
+import importlib.util
 import pickle
+import sys
 from abc import ABC, abstractmethod
 from contextlib import nullcontext, suppress
 from types import CodeType, SimpleNamespace
@@ -181,6 +183,18 @@ with _without_hook:
     import numba.core.ccallback
 
 
+def _load_registries(target: Any) -> None:
+    """Numba would import all of SciPy's linear algebra, only to learn whether it is installed."""
+    if "numba.np.arraymath" not in sys.modules and importlib.util.find_spec("scipy"):
+        from numba.np import linalg
+
+        ensure_blas, linalg.ensure_blas = linalg.ensure_blas, lambda: None
+        try:
+            target.refresh()
+        finally:
+            linalg.ensure_blas = ensure_blas
+
+
 class Cache(ABC):
     """Stands in for the cache of one Numba function. A subclass keeps the bytes."""
 
@@ -197,6 +211,7 @@ class Cache(ABC):
             rtsys.initialize(target)  # All that loaded code needs of Numba's slow `refresh`.
             if payload := self.read(repr(target.codegen().magic_tuple())):
                 return compiler.CompileResult._rebuild(target, *pickle.loads(payload))
+            _load_registries(target)
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
@@ -229,7 +244,7 @@ def compile_c_function(function: Any, signature: Any, cache: Cache) -> Any:
 
 def compile_python_function(function: Any, signature: Any, cache: Cache, **options: Any) -> Any:
     """`numba.njit`, with our cache. It gives the entry point, which skips dispatch on types."""
-    dispatcher = numba.njit(**options)(function)
+    dispatcher = numba.njit(**_OPTIONS, **_ENTRY_OPTIONS, **options)(function)
     dispatcher._cache = cache
     _dispatchers.append(dispatcher)
     return dispatcher.compile(signature)

@@ -69,4 +69,13 @@ def compiling() -> Iterator[None]:
             yield
         finally:
             if collecting:
+                _collect_once()
                 gc.enable()
+
+
+def _collect_once() -> None:
+    """What outlives a compilation lasts, so it goes to the oldest generation with no more scans."""
+    gc.collect(1)
+    if not gc.get_freeze_count():  # Unfreezing would undo the program's own `gc.freeze`.
+        gc.freeze()
+        gc.unfreeze()
