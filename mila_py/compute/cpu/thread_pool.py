@@ -20,7 +20,7 @@ import numba
 from numba import types
 
 from mila_py.compute.cpu.code_cache import CodeCache
-from mila_py.compute.cpu.language.jit import inline
+from mila_py.compute.cpu.language.jit import routine
 from mila_py.compute.cpu.native import (
     call,
     finish_stores,
@@ -48,7 +48,7 @@ _UNBORN, _IDLE, _ASLEEP, _RESERVED, _POSTED, _TAKEN = range(6)
 _PAUSES, _ROUNDS = 64, 128
 
 
-@inline
+@routine
 def _run_share(launch: int, share: int, shares: int) -> None:
     chunk, chunks = share, read_word(launch, CHUNKS)
     while chunk < chunks:
@@ -57,7 +57,7 @@ def _run_share(launch: int, share: int, shares: int) -> None:
     finish_stores()
 
 
-@inline
+@routine
 def _wait(pool: int, turn: int) -> None:
     pause()
     if turn % _PAUSES == _PAUSES - 1:
@@ -83,7 +83,7 @@ def _serve(box: int) -> None:
             turn += 1
 
 
-@inline
+@routine
 def _post(pool: int, box: int, launch: int, share: int, shares: int) -> bool:
     """Offer a share to a worker, starting or waking it if need be. False if it is not free."""
     state = read_word(box, _STATE)
@@ -105,7 +105,7 @@ def _post(pool: int, box: int, launch: int, share: int, shares: int) -> bool:
     return True
 
 
-@inline
+@routine
 def run_launch(pool: int, launch: int, threads: int) -> None:
     """Run every chunk, on up to `threads` threads."""
     shares, posted = min(threads, read_word(launch, CHUNKS)), 1

@@ -17,6 +17,8 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
         self._build_cache(build, head_dim)
         # None would arrive as floats, and so compile each kernel again.
         self._unbound = self.context.empty(0, "int32")
+        # Here that pays: the kernels of an op that never drops compile with no random numbers.
+        self._no_draw = self._unbound if self.config.dropout else None
         keys, chunks = self._cache_slots or tokens, self._chunks_for(rows, tokens)
         if self._capacity:
             size = cpu_decoding.scratch_size(min(keys, sum(self._reach) + 1), head_dim)
@@ -49,7 +51,7 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
         if draw:
             take_draw(self.context, self._next, draw)
         kernel(cpu_kernels.forward).launch(
-            chunks, *arguments, draw or self._unbound, *keeping, state.get("statistics"), parts,
+            chunks, *arguments, draw or self._no_draw, *keeping, state.get("statistics"), parts,
             self._panels[:chunks],
         )  # fmt: skip
 
@@ -67,7 +69,7 @@ class CpuAttentionOp(AttentionOp, CpuOperation):
             parts, self._key_grads, self._key_grads.shape[1], input_grad,
         )  # fmt: skip
         kernel(cpu_kernels.backward).launch(
-            chunks, *common, self._scale, input, output_grad, draw or self._unbound, *keeping,
+            chunks, *common, self._scale, input, output_grad, draw or self._no_draw, *keeping,
             state["statistics"], self._panels[:chunks],
         )  # fmt: skip
         if parts > 1:

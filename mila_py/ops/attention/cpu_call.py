@@ -1,20 +1,9 @@
 """Where the heads of a call lie, and which keys its queries see."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from numba.extending import register_jitable
-
-from mila_py.compute.cpu.code_cache import note_source
 from mila_py.compute.cpu.language import Span, address_of, inline, span_at
-from mila_py.compute.cpu.language.jit import Function, inline_methods
-from mila_py.compute.cpu.numba_internals import HELPER_OPTIONS
-
-
-def routine(function: Function) -> Function:
-    """A helper that is compiled once, where `inline` would be for each caller and each literal."""
-    note_source(function)
-    options = HELPER_OPTIONS | {"forceinline": False}
-    return cast(Function, register_jitable(**options)(function))
+from mila_py.compute.cpu.language.jit import inline_methods, routine
 
 
 class Call(NamedTuple):

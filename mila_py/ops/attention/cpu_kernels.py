@@ -4,11 +4,14 @@ The queries that share a key head are numbered by token and then by head, and de
 Only valid tokens are read, so padding cannot reach a result.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from mila_py.compute.cpu.language import LANES, Span, cpu_kernel, load, prefetch, splat, store
+from mila_py.compute.cpu.language.jit import routine
 from mila_py.compute.cpu.language.spans import my_scratch
-from mila_py.ops.attention.cpu_call import Call, piece, place, routine
+from mila_py.ops.attention.cpu_call import Call, piece, place
 from mila_py.ops.attention.cpu_panels import (
     PANEL,
     Dropout,
@@ -23,6 +26,7 @@ from mila_py.ops.attention.cpu_panels import (
 )
 
 _TOKENS_AHEAD = 8  # A head's tokens lie pages apart, where the hardware fetches nothing ahead.
+_ONE = cast(float, np.float32(1))  # Typed as the scale is, so that the two share their routines.
 
 
 class Queries(NamedTuple):
@@ -110,7 +114,7 @@ def _take_keys(
                 offset, stride = call.cached(row, key, head), call.head_dim
                 count = call.unbroken(key, stop)
             to = piece(target, (key - first) * pitch, count * pitch)
-            _gather(source, Queries(offset, stride, 1, 0, count), call.head_dim, 1, to)
+            _gather(source, Queries(offset, stride, 1, 0, count), call.head_dim, _ONE, to)
             key += count
 
 
@@ -200,7 +204,7 @@ def backward(
             at = _in_input(call, row, kv_head, first, count)
             merged = _in_output(call, row, kv_head, first, count)
             _take_panel(x, at, head_dim, scale, work.q, work.q_turned)
-            _take_panel(dy, merged, head_dim, 1, work.dy, work.dy_turned)
+            _take_panel(dy, merged, head_dim, _ONE, work.dy, work.dy_turned)
             number = unit * tokens * group + first
             for i in range(PANEL):
                 query = number + min(i, count - 1)

@@ -25,6 +25,7 @@ from mila_py.compute.cpu.language import (
     to_bits,
     where,
 )
+from mila_py.compute.cpu.language.jit import routine, routine_if
 from mila_py.compute.cpu.products.tiles import (
     SQUARE,
     TILE_COLUMNS,
@@ -34,7 +35,7 @@ from mila_py.compute.cpu.products.tiles import (
     transpose_square,
     zero_tile,
 )
-from mila_py.ops.attention.cpu_call import piece, routine
+from mila_py.ops.attention.cpu_call import piece
 from mila_py.ops.common.philox_cpu import philox
 
 PANEL = TILE_COLUMNS
@@ -65,7 +66,7 @@ class Work(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    draw: Span  # Empty if nothing is dropped.
+    draw: Span  # Empty if nothing is dropped. Of floats if the op never drops: see `cpu.py`.
     threshold: int
     factor: float
     first_query: int  # The panel's, among all of the call's.
@@ -201,7 +202,7 @@ def _hide(
                 store(scores, to, LANES, where(seen, load(scores, to, LANES), blank))
 
 
-@routine
+@routine_if(lambda dropout, *others: not dropout[0].storage.is_floating)
 def _draw_factors(dropout: Dropout, key: int, count: int, factors: Span) -> None:
     for group in range(key // 4, (key + count + 3) // 4):
         for lane in range(0, PANEL, LANES):

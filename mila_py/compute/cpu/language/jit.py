@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.extending import lower_builtin, type_callable
+from numba.extending import lower_builtin, overload, type_callable
 
 from mila_py.compute.cpu.code_cache import note_source
 from mila_py.compute.cpu.numba_internals import HELPER_OPTIONS, overload_record_method
@@ -18,6 +18,30 @@ def inline(function: Function) -> Function:
     """A helper for kernels, compiled into each caller."""
     note_source(function)
     return cast(Function, numba.njit(**HELPER_OPTIONS)(function))
+
+
+def routine(function: Function) -> Function:
+    """A helper that is compiled once, where `inline` would be for each caller and each literal."""
+    return routine_if(lambda *kinds, **named: True)(function)
+
+
+def routine_if(is_needed: Callable[..., bool]) -> Callable[[Function], Function]:
+    """As `routine`, if `is_needed` says so of the arguments' types. Else a call does nothing."""
+
+    def register(function: Function) -> Function:
+        note_source(function)
+
+        @overload(function, jit_options=HELPER_OPTIONS | {"forceinline": False}, strict=False)
+        def choose(*kinds: Any, **named: Any) -> Any:
+            return function if is_needed(*kinds, **named) else _nothing
+
+        return function
+
+    return register
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
 
 
 def cpu_kernel(function: Function) -> Function:
