@@ -40,7 +40,7 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
     ("RopeOp 2×1024×6144 fp32", BOTH): _ROW_OPS,
     ("CrossEntropyOp 512×50257 fp32", BOTH): {EAGER: 1.7, COMPILED: 1.7},
     ("LinearCrossEntropyOp 4096×576 to 49152 fp32", BOTH): {EAGER: 1, COMPILED: 1, MEMORY: 4},
-    ("SmolLM2-135M 4×256 fp32", "step"): {EAGER: 1.15, MEMORY: 1 / 0.8},
+    ("SmolLM2-135M 4×256 fp32", "step"): {EAGER: 1.25, MEMORY: 1 / 0.8},
     ("SmolLM2-135M LoRA 4×256 fp32", "step"): {EAGER: 1.3, MEMORY: 1 / 0.7},
     ("SmolLM2-135M 64 tokens fp32", "greedy decoding"): {EAGER: 2.5},
     ("MiniLM-L6 256 sentences fp32", "encoding"): {EAGER: 1.5},

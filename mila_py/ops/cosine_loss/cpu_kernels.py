@@ -11,7 +11,7 @@ from mila_py.compute.cpu.language import (
     inline,
     loss_gradient,
     my_rows,
-    my_rows_reversed,
+    prefetch,
     row_at,
     splat,
     sqrt,
@@ -19,6 +19,11 @@ from mila_py.compute.cpu.language import (
     where,
 )
 from mila_py.ops.common.overflow import any_shrinks, scaled_sums, shrink_for
+
+# Backward starts at the end, which forward has just left in the cache. But memory is fetched faster
+# in ascending order, so it goes upwards within each run of this many elements.
+_RUN = 1 << 14
+_AHEAD, _LEAST_TO_PREFETCH = 256, 1 << 20
 
 
 @inline
@@ -71,17 +76,22 @@ def backward(
     cosines: Span, a_norms: Span, b_norms: Span, weights: Span, epsilon: float,
 ) -> None:  # fmt: skip
     clamped = 1 / splat(epsilon)
-    for n in my_rows_reversed(chunk, chunks, strided, rows, inner):
-        row = row_at(n, strided, width, inner)
-        weight = row.load_statistic(weights)
-        grad = weight * loss_gradient(row, reduction, output_grad, factor, total_weight)
-        ra, rb = row.load_statistic(a_norms), row.load_statistic(b_norms)
-        cosine = row.load_statistic(cosines)
-        # A clamped norm is a constant, so its term drops out.
-        a_cosine, b_cosine = where(ra == clamped, 0, cosine), where(rb == clamped, 0, cosine)
-        for i in row.steps():
-            p, q = row.load(a, i) * ra, row.load(b, i) * rb
-            if da:
-                row.store_result(da, i, where(weight == 0, 0, grad * ra * (a_cosine * p - q)))
-            if db:
-                row.store_result(db, i, where(weight == 0, 0, grad * rb * (b_cosine * q - p)))
+    ahead = _AHEAD if len(a) >= _LEAST_TO_PREFETCH else 0  # A branch in the loop would cost more.
+    mine, run = my_rows(chunk, chunks, strided, rows, inner), max(1, _RUN // width)
+    for stop in range(mine.stop, mine.start, -run):
+        for n in range(max(stop - run, mine.start), stop):
+            row = row_at(n, strided, width, inner)
+            weight = row.load_statistic(weights)
+            grad = weight * loss_gradient(row, reduction, output_grad, factor, total_weight)
+            ra, rb = row.load_statistic(a_norms), row.load_statistic(b_norms)
+            cosine = row.load_statistic(cosines)
+            # A clamped norm is a constant, so its term drops out.
+            a_cosine, b_cosine = where(ra == clamped, 0, cosine), where(rb == clamped, 0, cosine)
+            for i in row.steps():
+                prefetch(a, row.start + i + ahead)
+                prefetch(b, row.start + i + ahead)
+                p, q = row.load(a, i) * ra, row.load(b, i) * rb
+                if da:
+                    row.store_result(da, i, where(weight == 0, 0, grad * ra * (a_cosine * p - q)))
+                if db:
+                    row.store_result(db, i, where(weight == 0, 0, grad * rb * (b_cosine * q - p)))
