@@ -72,6 +72,7 @@ def test_blocks_round_once_and_stay_inside_their_scratch(dtype, chunks, m, n, k,
     (a, b, c), bias = (ctx.tensor(x, dtype) for x in stored), np.arange(n) / 4
     with pytest.MonkeyPatch.context() as patch:
         sizes = {"BLOCK_FLOATS": 2 * TILE_COLUMNS**2, "KEPT_ROWS": 100, "KEPT_COLUMNS": 64}
+        sizes |= {"OWN_FLOATS": TILE_COLUMNS**2, "MOST_UNSHARED_ROWS": n % 3 * 100}
         for name, size in sizes.items():
             patch.setattr(f"mila_py.compute.cpu.products.blocking._{name}", size)
         launcher = Products(ctx, dtype, {"chunks": chunks, "block_depth": TILE_COLUMNS})

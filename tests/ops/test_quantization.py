@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from mila_py import BuildContext, ops
+from mila_py.compute import CpuExecutionContext
 from mila_py.ops import dequantize, quantize
 from mila_py.ops.common import quantization_cuda
 from mila_py.testing import check_op
 from mila_py.testing.tolerance import assert_close
+from mila_py.testing.trial import Trial
 
 both = pytest.mark.parametrize("quantization", ["int8", "int4"])
 
@@ -84,6 +86,12 @@ def test_a_weight_that_cannot_be_held_is_refused(value):
 def test_linear_at_the_ends_of_its_tiles(ctx, quantization, rows, inputs, outputs):
     config = ops.LinearConfig(inputs, outputs, quantization=quantization)
     check_op(ops.LinearOp(ctx, config), (rows, inputs))
+
+
+@both
+def test_tens_of_rows_by_a_weight_that_each_chunk_packs_its_own_part_of(quantization):
+    op = ops.LinearOp(CpuExecutionContext(2), ops.LinearConfig(800, 200, quantization=quantization))
+    Trial(op, (50, 800)).verify()
 
 
 @both

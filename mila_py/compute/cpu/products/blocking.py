@@ -13,6 +13,8 @@ _DEPTH = 768
 # about a core's share of the last cache.
 _BLOCK_FLOATS = 1 << 18
 _MOST_THREADS = 16  # Beyond this, blocks grow no larger.
+_OWN_FLOATS = 1 << 16  # In a block that one core keeps: half of a small second-level cache.
+_MOST_UNSHARED_ROWS = 144
 # These bound the FP32 sums of a 16-bit result.
 _KEPT_ROWS, _KEPT_COLUMNS = 1056, 1024
 
@@ -55,3 +57,20 @@ class Blocking(NamedTuple):
                 for front in range(0, k, terms):
                     block = Block(front, min(terms, k - front), left, min(columns, n - left), depth)
                     yield top, min(rows, m - top), block
+
+    def unshared(
+        self, m: int, n: int, k: int, chunks: int, room: int, sums: int
+    ) -> tuple[int, int] | None:
+        """The columns and depth of each chunk's own blocks; None if sharing suits it better.
+
+        There is `room` for panels. If sums are kept, there is room for that many of them.
+        """
+        depth = _even_part(k, self.depth or _DEPTH)
+        wanted = max(TILE_COLUMNS, self.columns or _OWN_FLOATS // depth)
+        most = min(wanted, room // chunks // depth)
+        if sums and k > depth:
+            most = min(most, sums // chunks // m)
+        is_large = n * k >= chunks * _OWN_FLOATS and n >= chunks * TILE_COLUMNS
+        if m > _MOST_UNSHARED_ROWS or not is_large or most < TILE_COLUMNS:
+            return None
+        return _even_part(-(-n // chunks), most), depth

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from mila_py.compute.cpu.context import CpuExecutionContext
-from mila_py.compute.cpu.products import few_rows, gemm, pairs, quantized_kernels
+from mila_py.compute.cpu.products import few_rows, gemm, pairs, quantized_kernels, unshared
 from mila_py.compute.cpu.products.blocking import Blocking
 from mila_py.compute.cpu.products.tiles import HAS_PAIRS, LINE
 from mila_py.tensor import Tensor, TensorDataType
@@ -85,7 +85,7 @@ class Products:
         own = max(slab, *map(_scratch_for_few_rows, products))
         self._own = take("products", (chunks, own + -own % _LINE_FLOATS))
         self._panels, self._sums = take("panels", panels), take("product_sums", sums)
-        self._claimed = take("claimed", 2, "int32")  # One 64-bit counter.
+        self._claimed = take("claimed", (chunks, _LINE_FLOATS), "int32")  # A counter a line.
         if self._in_pairs:
             words = max(product.copied_words for product in products)
             self._pairs = take("pairs", min(words, _MOST_COPIED))
@@ -174,10 +174,18 @@ class Products:
         m, n, k, transpose_a, transpose_b, bits = product
         kernel, own, narrow = self._context.kernel, self._own_scratch(product), c.dtype.itemsize < 4
         b_rows, b_width = (n, k) if transpose_b else (k, n)
-        if bits:
-            pack, source = kernel(quantized_kernels.pack), [transpose_b, bits, b, b_rows, b_width]
-        else:
-            pack, source = kernel(pairs.pack if paired else gemm.pack, transpose_b), [b, b_width]
+        source = [transpose_b, bits, b, b_rows, b_width] if bits else [b, b_width]
+        constants, chunks = [] if bits else [transpose_b], own.shape[0]
+        rooms = self._panels.size, self._sums.size if narrow else 0
+        if not (paired or transpose_a) and (
+            sizes := self._blocking.unshared(m, n, k, chunks, *rooms)
+        ):
+            kernel(unshared.quantized_product if bits else unshared.product, *constants).launch(
+                chunks, *source, m, n, k, a, beta, c, bias, self._sums,
+                *sizes, self._panels, own, self._claimed[:chunks],
+            )  # fmt: skip
+            return
+        pack = kernel((quantized_kernels if bits else pairs if paired else gemm).pack, *constants)
         if paired:
             multiply = kernel(pairs.multiply, transpose_a)
         else:
@@ -186,9 +194,7 @@ class Products:
         for top, rows, block in self._blocking.blocks(m, n, k, self._panels.size, narrow):
             packers = own[: self._chunks or self._context.chunks(block.terms * block.columns)]
             pack.launch(packers.shape[0], *source, *block, self._panels, packers, self._claimed)
-            multiply.launch(
-                own.shape[0], top, rows, *operands, *block, self._panels, own, self._claimed
-            )
+            multiply.launch(chunks, top, rows, *operands, *block, self._panels, own, self._claimed)
 
     def _own_scratch(self, product: Product) -> Tensor:
         """A row for each chunk that the product is worth."""
