@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -136,3 +137,24 @@ def test_a_kernels_mistake_is_shown_and_leaves_numba_as_it_was(ctx):
         ctx.kernel(wrong).launch(1, ctx.zeros(1))
     for owner, name, original, shortcut in numba_internals._SHORTCUTS:
         assert getattr(owner, name) is original is not shortcut
+
+
+def test_another_thread_gets_numba_as_it_is_while_a_kernel_compiles(ctx):
+    """A stencil is read without Numba's lock."""
+    made = []
+
+    def pause():
+        pass
+
+    @numba.extending.overload(pause)
+    def while_compiling():
+        with ThreadPoolExecutor(1) as other:
+            made.append(other.submit(numba.stencil, lambda a: a[-1] + a[1]))
+        return lambda: None
+
+    @cpu_kernel
+    def kernel(chunk, chunks):
+        pause()
+
+    ctx.kernel(kernel).launch(1)
+    assert callable(made[0].result())

@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import pickle
 import sys
+import threading
 from abc import ABC, abstractmethod
 from contextlib import nullcontext, suppress
 from types import CodeType, SimpleNamespace
@@ -104,9 +105,17 @@ with _without_hook:
     from numba.core.compiler_machinery import PassManager
 
     def _shortcut(owner: Any, name: str, replace: Any) -> tuple[Any, str, Any, Any]:
-        return owner, name, getattr(owner, name), replace(getattr(owner, name))
+        original = getattr(owner, name)
+        shortcut = replace(original)
 
-    # What is replaced in Numba while a kernel compiles. Its lock keeps other compilations out.
+        def either(*arguments: Any, **named: Any) -> Any:
+            is_ours = threading.get_ident() == _EntryCompiler.thread
+            return (shortcut if is_ours else original)(*arguments, **named)
+
+        return owner, name, original, either if callable(original) else shortcut
+
+    # What is replaced in Numba while a kernel compiles. Its lock keeps most other threads out, but
+    # not one that makes a stencil.
     _SHORTCUTS = [
         _shortcut(types.BaseFunction, "get_call_type", _typed_once),
         _shortcut(types.BoundFunction, "get_call_type", _typed_once),
@@ -163,7 +172,10 @@ with _without_hook:
     class _EntryCompiler(_KernelCompiler):
         """Compiles an entry point, and with it each helper that no earlier kernel has called."""
 
+        thread: int | None = None  # The last to compile one.
+
         def compile_extra(self, function: Any) -> Any:
+            _EntryCompiler.thread = threading.get_ident()
             try:
                 for owner, name, _, shortcut in _SHORTCUTS:
                     setattr(owner, name, shortcut)
