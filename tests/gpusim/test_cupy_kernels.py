@@ -102,6 +102,11 @@ def test_the_command_names_a_missing_script():
     assert "no such script: missing.py" in result.stderr
 
 
+def test_without_cupy_the_error_says_what_to_install():
+    code = "import sys; from tools import gpusim; sys.path.clear(); gpusim.install()"
+    assert "needs CuPy, though no GPU or driver: pip install -e" in run_python("-c", code).stderr
+
+
 def test_asking_for_a_gpu_leaves_cupy_unimported_and_a_late_install_is_refused():
     code = (
         "import sys; from tools import gpusim\n"

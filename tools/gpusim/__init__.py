@@ -5,6 +5,7 @@ See docs/simulator.md.
 
 import ctypes
 import functools
+import importlib.util
 import sys
 
 from .errors import (
@@ -48,6 +49,9 @@ def install() -> Simulator:
     """Puts the simulator under CuPy, which must not have been imported yet."""
     if "cupy" in sys.modules:
         raise SimulatorError("install() must be called before CuPy is imported")
+    if importlib.util.find_spec("cupy") is None:
+        command = 'pip install -e ".[cuda13]" "cupy-cuda13x==14.2.*"'
+        raise SimulatorError(f"the simulator needs CuPy, though no GPU or driver: {command}")
     from .api.installation import attach  # compiles the simulator's loops on first use
 
     return attach()
