@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from mila_py.compute.cpu.language import Span, address_of, inline, span_at
-from mila_py.compute.cpu.language.jit import inline_methods, routine
+from mila_py.compute.cpu.language.jit import inline_methods
+from mila_py.compute.cpu.language.jit import routine as routine
+from mila_py.compute.cpu.language.jit import routine_if as routine_if
 
 
 class Call(NamedTuple):

@@ -15,13 +15,13 @@ from mila_py.compute.cpu.language import (
     inline,
     lane_numbers,
     load,
+    my_scratch,
     prefetch,
     share,
     splat,
     store,
     where,
 )
-from mila_py.compute.cpu.language.spans import my_scratch
 from mila_py.compute.cpu.products.dots import A_ROWS, B_ROWS, dot_row, dot_tile
 from mila_py.compute.cpu.products.packing import itemsize
 from mila_py.ops.attention.cpu_call import Call, piece, place

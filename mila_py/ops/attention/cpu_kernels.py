@@ -8,10 +8,17 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from mila_py.compute.cpu.language import LANES, Span, cpu_kernel, load, prefetch, splat, store
-from mila_py.compute.cpu.language.jit import routine
-from mila_py.compute.cpu.language.spans import my_scratch
-from mila_py.ops.attention.cpu_call import Call, piece, place
+from mila_py.compute.cpu.language import (
+    LANES,
+    Span,
+    cpu_kernel,
+    load,
+    my_scratch,
+    prefetch,
+    splat,
+    store,
+)
+from mila_py.ops.attention.cpu_call import Call, piece, place, routine
 from mila_py.ops.attention.cpu_panels import (
     PANEL,
     Dropout,

@@ -25,7 +25,6 @@ from mila_py.compute.cpu.language import (
     to_bits,
     where,
 )
-from mila_py.compute.cpu.language.jit import routine, routine_if
 from mila_py.compute.cpu.products.tiles import (
     SQUARE,
     TILE_COLUMNS,
@@ -35,7 +34,7 @@ from mila_py.compute.cpu.products.tiles import (
     transpose_square,
     zero_tile,
 )
-from mila_py.ops.attention.cpu_call import piece
+from mila_py.ops.attention.cpu_call import piece, routine, routine_if
 from mila_py.ops.common.philox_cpu import philox
 
 PANEL = TILE_COLUMNS

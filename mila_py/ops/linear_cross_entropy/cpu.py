@@ -15,7 +15,7 @@ from mila_py.tensor import Tensor
 class CpuLinearCrossEntropyOp(LinearCrossEntropyOp, InBlocks, CpuRowOperation):
     def schedule_space(self) -> Mapping[str, Sequence[int]]:
         """Each block of rows packs the whole weight, so larger blocks trade memory for time."""
-        return {**super().schedule_space(), "block_rows": (512, 96, 192, 384, 768)}
+        return {**super().schedule_space(), "block_rows": (384, 96, 192, 768)}
 
     def _build(self, build: BuildContext) -> None:
         from mila_py.compute.cpu.products.plan import Product, Products, products_of_a_layer

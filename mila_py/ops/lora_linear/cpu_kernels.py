@@ -12,6 +12,7 @@ from mila_py.compute.cpu.language import (
     cpu_kernel,
     inline,
     load,
+    my_scratch,
     prefetch,
     share,
     share_vectors,
@@ -19,7 +20,6 @@ from mila_py.compute.cpu.language import (
     splat,
     store,
 )
-from mila_py.compute.cpu.language.spans import my_scratch
 from mila_py.compute.cpu.products.few_rows import copy_a, multiply_rows, stream_rows
 from mila_py.compute.cpu.products.packing import round_up
 
