@@ -39,7 +39,7 @@ from mila_py.compute.cpu.products.tiles import (
     zero_tile,
 )
 
-SLAB_ROWS = 3 * LANES  # Whole squares and whole strips; at most a quarter of a second-level cache.
+SLAB_ROWS = 3 * LANES  # Whole squares and whole strips, in about a quarter of a core's cache.
 _UNROLL = 4
 # The next panel is fetched by this many bytes a turn of the inner loop, so over a whole slab.
 _PANEL_STEP = 4 * TILE_COLUMNS * _UNROLL * TILE_ROWS // SLAB_ROWS
