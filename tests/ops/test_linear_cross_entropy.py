@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mila_py import BuildContext, RuntimeMode, TrainingMode
+from mila_py import BuildContext, CpuExecutionContext, RuntimeMode, TrainingMode
 from mila_py.ops import LinearCrossEntropyConfig, LinearCrossEntropyOp
 from mila_py.testing import check_op
 from mila_py.testing.tolerance import assert_close
@@ -152,7 +152,9 @@ def test_a_parameter_frozen_during_forward_needs_another_forward(ctx):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_memory_does_not_grow_with_rows_times_vocabulary(cpu, reduction):
+def test_memory_does_not_grow_with_rows_times_vocabulary(reduction):
+    cpu = CpuExecutionContext(threads=2)  # Each thread adds scratch of its own.
+
     def size(rows, mode=RuntimeMode.TRAINING):
         op = make(cpu, 64, 32768, reduction=reduction)
         op.build(BuildContext((rows, 64), mode))
