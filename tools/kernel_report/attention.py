@@ -9,6 +9,7 @@ from mila_py.ops.attention import AttentionConfig, AttentionOp
 from mila_py.testing.trial import Trial
 from tools import gpusim
 
+from .figures import Compiled, by_variant
 from .resources import Resources
 from .tables import aligned
 from .variants import Kernel
@@ -119,16 +120,13 @@ def pass_breaches(found: Pass) -> Iterator[str]:
                 yield f"{where} has {ratio:.2f} times FlashAttention-2's {what}, over {limit}"
 
 
-def loops(
-    found: Mapping[tuple[Kernel, int], Mapping[str, Resources]],
-) -> dict[str, dict[int, float]]:
+def loops(found: Compiled) -> dict[str, dict[int, float]]:
     """Instructions for each HMMA by variant, on the architectures whose machine code was read."""
-    table: dict[str, dict[int, float]] = {}
-    for (kernel, architecture), variants in found.items():
-        for expression, used in variants.items():
-            if kernel.name.startswith("flash_") and used.instructions_per_mma is not None:
-                table.setdefault(expression, {})[architecture] = used.instructions_per_mma
-    return table
+
+    def figure(kernel: Kernel, expression: str, used: Resources) -> float | None:
+        return used.instructions_per_mma if kernel.name.startswith("flash_") else None
+
+    return by_variant(found, figure)
 
 
 def loop_breaches(figures: Mapping[str, Mapping[int, float]]) -> Iterator[str]:

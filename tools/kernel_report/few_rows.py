@@ -10,6 +10,7 @@ from mila_py.ops.common.quantization import GROUP_BYTES, Quantization
 from mila_py.testing.trial import Trial
 from tools import gpusim
 
+from .figures import Compiled, by_variant
 from .resources import STREAMING, Resources
 from .tables import aligned
 from .variants import Kernel
@@ -69,18 +70,16 @@ def product_breaches(found: Product) -> Iterator[str]:
         yield f"{where} has {found.conflicts} bank conflicts in reading x"
 
 
-def loops(
-    found: Mapping[tuple[Kernel, int], Mapping[str, Resources]],
-) -> dict[str, dict[int, float]]:
+def loops(found: Compiled) -> dict[str, dict[int, float]]:
     """Instructions for each weight by variant, on the architectures whose machine code was read."""
-    table: dict[str, dict[int, float]] = {}
-    for (kernel, architecture), variants in found.items():
-        for expression, used in variants.items():
-            if kernel.name == STREAMING and used.instructions_per_load is not None:
-                weights = 8 * GROUP_BYTES // _bits_and_rows(expression)[0]
-                figure = used.instructions_per_load / weights
-                table.setdefault(expression, {})[architecture] = figure or math.inf
-    return table
+
+    def figure(kernel: Kernel, expression: str, used: Resources) -> float | None:
+        if kernel.name != STREAMING or used.instructions_per_load is None:
+            return None
+        weights = 8 * GROUP_BYTES // _bits_and_rows(expression)[0]
+        return used.instructions_per_load / weights or math.inf
+
+    return by_variant(found, figure)
 
 
 def loop_breaches(figures: Mapping[str, Mapping[int, float]]) -> Iterator[str]:
