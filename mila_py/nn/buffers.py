@@ -90,12 +90,37 @@ def plan_buffers(
             if busy.isdisjoint(live[value.source]):
                 busy |= live[value.source]
                 return buffer
-        buffer = Buffer(step.node.op.context.empty(value.size, value.dtype))
+        buffer = Buffer(step.op.context.empty(value.size, value.dtype))
         pool.append((buffer, live[value.source]))
         return buffer
 
     for time, step in enumerate(steps):
         for value in filter(None, step.results):
-            node, which = value.source
-            if which not in node.buffers:
+            if not value.source.buffer:
+                node, which = value.source
                 node.buffers[which] = take(value, step, time >= len(forward))
+
+
+def has_clash(steps: Sequence[Step], result: Value | None) -> bool:
+    """Whether a step would find another's result in a buffer, or another's cache.
+
+    That cannot happen to steps in the order that was planned, or to a slice of them.
+    """
+    held: dict[object, object] = {}  # What each buffer, and each op's cache, was last given.
+    written: dict[Source, Step] = {}
+
+    def is_lost(source: Source) -> bool:
+        return source in written and held[source.buffer] != source
+
+    for step in steps:
+        for source in filter(lambda source: source.buffer, step.writes):
+            held[source.buffer], written[source] = source, step
+        if any(map(is_lost, step.reads)):
+            return True
+        if step.node.trains and step.is_tied and step.op.state_specs(step.shape):
+            cache = step.node.cache_owner or step.op
+            contents = step.node, [written.get(x.source) for x in step.inputs]
+            if step.output_grad and held[cache] != contents:
+                return True
+            held[cache] = contents
+    return result is not None and is_lost(result.source)

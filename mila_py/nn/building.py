@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from mila_py.compute import BuildContext, RuntimeMode, Workspace
 from mila_py.compute.op.attributes import advanced_by
 from mila_py.compute.runtime.recording import refuse_in_capture
-from mila_py.nn.arrangement import record_places
 from mila_py.nn.bindings import bind
 from mila_py.nn.buffers import plan_buffers
 from mila_py.nn.describing import Tracer, describe
@@ -57,7 +56,8 @@ def build(
         _build_steps(calls, tracer.public, options, recompute)
         for path, layer in layers.items():
             layer._refuse_hidden_parameters(path)
-        record_places(component, tracer)
+        for call in tracer.forwards.values():
+            vars(call.part)["_shapes"] = call.inputs[0].shape, call.results[0].shape
     except BaseException:  # Out of memory, say: half of one plan must not meet half of another.
         unbuild(component)
         raise
@@ -85,7 +85,7 @@ def _build_ops(steps: list[Step], options: BuildContext) -> None:
     states: dict[object, object] = {}
     taken: Counter[object] = Counter()
     for step in steps:
-        node, op, shape = step.node, step.node.op, step.inputs[0].shape
+        node, op, shape = step.node, step.op, step.shape
         op.build(replace(options, shape=shape))
         bind(op)
         if not node.repeats:
@@ -93,7 +93,8 @@ def _build_ops(steps: list[Step], options: BuildContext) -> None:
         like = op.context.empty_like
         node.advancing = [(t, like(t), like(t)) for t in advanced_by(op)]
         # Its backward always follows its repeat, so the blocks take turns with what it caches.
-        if step.block and not op.cheap_to_repeat and op.is_tied_to_its_input(shape):
+        if step.block and not op.cheap_to_repeat and step.is_tied:
             kind = type(op), tuple(op.state_specs(shape))
             taken[step.block, kind] += 1
-            op.share_state_of(states.setdefault((kind, taken[step.block, kind]), op))
+            node.cache_owner = states.setdefault((kind, taken[step.block, kind]), op)
+            op.share_state_of(node.cache_owner)

@@ -13,7 +13,7 @@ from mila_py.compute import Documents, ExecutionContext, Operation, RuntimeMode,
 from mila_py.compute.op.sequence import documents_for
 from mila_py.compute.op.tensor_checks import check_tensor
 from mila_py.compute.runtime.settable import Settable
-from mila_py.nn import arrangement, building, replacing
+from mila_py.nn import building, replacing
 from mila_py.nn.bindings import layer_of
 from mila_py.nn.containers import parts_in
 from mila_py.nn.describing import Tracer, active_tracer, describe, traceable
@@ -52,7 +52,7 @@ class Component(Settable):
 
     context: ExecutionContext
     _part_table: Mapping[str, Component] = {}
-    _placement: arrangement.Placement | None = None
+    _shapes: tuple[Shape, Shape] | None = None  # Of the input and the output, once it is built.
     _program_key = ProgramKey()
     _reserved: ClassVar[frozenset[str]]  # The private names that a subclass may not use.
 
@@ -75,13 +75,16 @@ class Component(Settable):
     @property
     def is_built(self) -> bool:
         """True if `forward` can be called."""
-        return arrangement.is_built(self)
+        try:
+            program_of(self, self._name, self.built_shape)
+        except (RuntimeError, TypeError, ValueError):  # Whatever `forward` would raise.
+            return False
+        return True
 
     @property
     def built_shape(self) -> Shape:
         """The input shape that it was built for."""
-        shape: Shape = arrangement.outermost(self)[0]._require_built().input_shape
-        return shape
+        return self._require_built()[0]
 
     def output_shape(self, input_shape: ShapeLike) -> Shape:
         """The shape that `forward` gives for this one. Nothing is built."""
@@ -155,7 +158,7 @@ class Component(Settable):
         return {
             dotted(path, name): tensor
             for path, layer in self.named_layers().items()
-            if layer._placement
+            if layer._shapes
             for name, tensor in layer.op.persistent_state().items()
         }
 
@@ -222,7 +225,6 @@ class Component(Settable):
     _is_layer: ClassVar[bool] = False
     _is_binary: ClassVar[bool] = False
     _is_block: ClassVar[bool] = False
-    _is_placed: ClassVar[bool] = True  # By a build. If not, only its parts are.
 
     def _describe_forward(self, tracer: Tracer, *inputs: Value) -> Any:
         return tracer.own_forward(self, *inputs)
@@ -234,12 +236,12 @@ class Component(Settable):
         return ()
 
     def _forget_build(self) -> None:
-        vars(self).update(_placement=None, _program_key=ProgramKey())
+        vars(self).update(_shapes=None, _program_key=ProgramKey())
 
-    def _require_built(self) -> Any:
-        if self._is_placed and self._placement is None:
+    def _require_built(self) -> tuple[Shape, Shape]:
+        if self._shapes is None:
             raise RuntimeError(f"{self._label} is not built; call build(input_shape) first")
-        return self._placement
+        return self._shapes
 
     def _pass_on(self, method: str, value: object) -> None:
         """Through each part's own method, which a subclass may override."""
@@ -272,7 +274,7 @@ class Component(Settable):
             raise ValueError(f"{self._name}: Component uses the name {name}; rename it")
         super().__setattr__(name, replacing.adopted(self, name, value) if has_parts else value)
         replacing.follow_attributes(self)
-        if self._placement:  # The user's methods may read the attribute.
+        if self._shapes:  # The user's methods may read the attribute.
             programs.clear()
 
     def __delattr__(self, name: str) -> None:

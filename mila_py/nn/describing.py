@@ -67,8 +67,7 @@ class Tracer:
         self.forwards: dict[int, PartCall] = {}
         self.backwards: dict[int, PartCall] = {}
         self.public: set[Source] = set()  # Outputs at which a slice may end.
-        self.own: list[Component] = []  # Users' components.
-        # Copies of those, so that what their forward keeps in attributes stays with this trace.
+        # Copies of users' components, so that what forward keeps in attributes stays here.
         self.subjects: dict[int, Component] = {}
 
     def describe(self, shape: Shape) -> Description:
@@ -89,8 +88,8 @@ class Tracer:
 
     def _describe(self, shape: Shape) -> Description:
         root, layers = self._root, self._root.named_layers()
-        if self._is_call:
-            root._require_built()
+        for part in (*layers.values(), root) if self._is_call else ():
+            part._require_built()
         x = Value(INPUT, shape, next(iter(layers.values())).op.data_type)
         output = self.forward(root, [x])
         found = Description(self._type_of(x), output, self._taken())
@@ -101,10 +100,10 @@ class Tracer:
         for key, call in self.backwards.items():
             if call.part._is_own and call.calls:
                 found.dropped += dropped_gradients(self.forwards[key], call)
-        for part in self.own:  # Their backward may have parts of its own, which must be built.
-            if id(part) not in self.backwards:
-                call = self.forwards[id(part)]
-                self.backward(part, call.inputs, self._gradient(call.results[0], OUTPUT_GRAD))
+        for key in list(self.subjects):  # Their backward may have parts of its own to build.
+            if key not in self.backwards:
+                call = self.forwards[key]
+                self.backward(call.part, call.inputs, self._gradient(call.results[0], OUTPUT_GRAD))
         found.idle = self._taken()
         if idle := [name for name, layer in layers.items() if id(layer) not in self.forwards]:
             raise ValueError(f"{self.where}: forward never calls {idle[0]}")
@@ -126,7 +125,9 @@ class Tracer:
         if self._is_call:
             part._require_built()
         call = self.forwards[id(part)] = PartCall(name, inputs, None, (), part)
-        self._within(call, lambda: [part._describe_forward(self, *inputs)])
+        self._enter(call)
+        call.results = [part._describe_forward(self, *inputs)]
+        self._open.pop()
         if not any(outer.part._is_own or outer.part._is_block for outer in self._open):
             self.public |= call.writes
         return call.results[0]
@@ -142,24 +143,18 @@ class Tracer:
         (output,) = forward.results
         self._check(f"the output_grad of {name}", given, output.dtype, output.shape)
         call = self.backwards[id(part)] = PartCall(name, inputs, given, (), part)
-        self._within(call, lambda: part._describe_backward(self, inputs, given))
+        self._enter(call)
+        call.results = part._describe_backward(self, inputs, given)
+        self._open.pop()
         return call.results
 
     def output_of(self, part: Component) -> Any:
         return self.forwards[id(part)].results[0]
 
-    def _within(self, call: PartCall, results: Callable[[], Sequence[Any]]) -> None:
+    def _enter(self, call: PartCall) -> None:
         if self._open:
             self._open[-1].calls.append(call)
         self._open.append(call)
-        call.results = results()
-        is_checked = self._is_call and call.part._is_own
-        if is_checked and call.outline() != call.part._placement.outlines[bool(call.output_grad)]:
-            raise RuntimeError(
-                f"{self.here}: it makes other calls than it did when it was built; "
-                "call build(input_shape) again"
-            )
-        self._open.pop()
 
     def _arguments(self, part: Component, arguments: Sequence[Any]) -> tuple[str, list[Value]]:
         """The part's name in its caller, and a value for each argument."""
@@ -209,7 +204,6 @@ class Tracer:
         for name, value in vars(part).items():
             if isinstance(value, Parameter) and all(s.parameter is not value for s in slots):
                 raise TypeError(f"{self.here}: no op uses {name}; give it to one with nn.Layer")
-        self.own.append(part)
         self.subjects[id(part)] = copy.copy(part)
         return self._run_own(part, "forward", [x], True)
 

@@ -23,33 +23,33 @@ from mila_py.ops.rope import CudaRopeOp
 
 
 def _add_in_forward(tensors: Tensors, add: Step, adder: Step) -> Launch:
-    op, (a, b), scale = adder.node.op, add.inputs, add.node.op.config.scaling_factor
+    op, (a, b), scale = adder.op, add.inputs, add.op.config.scaling_factor
     (x,), (y,) = adder.inputs, adder.results
     return lambda t: forward_adding(op, t[x], t[y], (t[a], t[b], scale))
 
 
 def _add_in_backward(tensors: Tensors, adder_backward: Step, add: Step) -> Launch | None:
-    if add.node.op.config.scaling_factor != 1:
+    if add.op.config.scaling_factor != 1:
         return None
-    op, (x, dy), (dx,) = adder_backward.node.op, adder_backward.given, add.results
+    op, (x, dy), (dx,) = adder_backward.op, adder_backward.given, add.results
     addend = add.inputs[add.inputs[0] in adder_backward.results]
     return lambda t: backward_adding(op, t[x], t[dy], t[dx], t[addend])
 
 
 def _product(tensors: Tensors, linear: Step, **around: Step) -> Launch | None:
     add, glu, addend_norm = map(around.get, ("add", "glu", "addend_norm"))
-    norms = {r: s.node.op.as_fused(s.inputs[0].shape) for r, s in around.items() if "norm" in r}
+    norms = {r: s.op.as_fused(s.inputs[0].shape) for r, s in around.items() if "norm" in r}
     if None in norms.values() or (add and addend_norm and add.inputs[0] in addend_norm.results):
         return None
-    op, x, y = linear.node.op, around.get("norm", linear).inputs[0], linear.results[0]
+    op, x, y = linear.op, around.get("norm", linear).inputs[0], linear.results[0]
 
     def options(t: Tensors) -> dict[str, Any]:
         found = dict(norms)
         if add:
             b = addend_norm.inputs[0] if addend_norm else add.inputs[1]
-            found["terms"] = t[add.inputs[0]], t[b], add.node.op.config.scaling_factor
+            found["terms"] = t[add.inputs[0]], t[b], add.op.config.scaling_factor
         if glu:
-            config = glu.node.op.config
+            config = glu.op.config
             found["glu"] = config.function, config.negative_slope, t[glu.results[0]]
         return found
 
@@ -59,9 +59,9 @@ def _product(tensors: Tensors, linear: Step, **around: Step) -> Launch | None:
 
 
 def _attention(tensors: Tensors, **steps: Step) -> Launch | None:
-    norm, rope = (steps[role].node.op if role in steps else None for role in ("qk_norm", "rope"))
+    norm, rope = (steps[role].op if role in steps else None for role in ("qk_norm", "rope"))
     first, *_, last = steps.values()
-    op, x, y = last.node.op, first.inputs[0], last.results[0]
+    op, x, y = last.op, first.inputs[0], last.results[0]
     if not can_decode_fused(norm, rope, op, x.shape):
         return None
     return lambda t: decode_fused(norm, rope, op, t[x], t[y])
@@ -95,7 +95,7 @@ _ROLES: dict[type, set[str]] = {
 
 
 def _roles_of(step: Step) -> set[str]:
-    op = step.node.op
+    op = step.op
     if step.output_grad:
         return {"adder_backward"} if can_fuse_residual_add(op) else set()
     if type(op) in (CpuResidualOp, CudaResidualOp):
@@ -120,11 +120,12 @@ class Match(NamedTuple):
     def launch(self, tensors: Tensors) -> Launch | None:
         """None if the steps must run apart in this call."""
         steps, values = self.steps.values(), self.touched
-        if any(s.node.op.has_replaced_calls or s.node.advancing for s in steps):
+        if any(s.op.has_replaced_calls or s.node.advancing for s in steps):
             return None
-        # The caller's tensor may be an earlier result, in a buffer that the launch writes.
-        written = [tensors[x] for step in steps for x in step.results if x in values]
-        if any(tensors[x].overlaps(y) for x in values if not x.source.node for y in written):
+        # The caller's tensor may be an earlier result, and the plan may be of other neighbours.
+        written = [x for step in steps for x in step.results if x in values]
+        pairs = ((x, y) for x in values for y in written if x.source != y.source)
+        if any(tensors[x].overlaps(tensors[y]) for x, y in pairs):
             return None
         return self.replace(tensors, **self.steps)
 

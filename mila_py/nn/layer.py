@@ -103,6 +103,10 @@ class Layer(Component):
         return op
 
     @property
+    def is_built(self) -> bool:
+        return self._shapes is not None
+
+    @property
     def slots(self) -> Mapping[str, Slot]:
         """Where each of the op's parameters is or will be."""
         return self._node.slots
@@ -159,7 +163,7 @@ class Layer(Component):
         super()._forget_build()
         self._node = Node(self.op, self.slots)
 
-    def _require_built(self) -> Any:
+    def _require_built(self) -> tuple[Shape, Shape]:
         if layer_of(self.op) is not self:
             raise RuntimeError(
                 f"{self._label} has been given to another Layer; build this one again, "

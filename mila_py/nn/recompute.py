@@ -11,10 +11,10 @@ def choose_repeats(calls: Description, public: Container[Source], whole_blocks: 
     in_blocks = [step for step in calls.forward if whole_blocks and step.block]
     kept = {source for step in in_blocks for source in step.reads}
     for step in calls.backward:
-        if step.node.op.cheap_to_repeat or _is_tied(step) or not step.output_grad:
+        if step.op.cheap_to_repeat or step.is_tied or not step.output_grad:
             kept |= step.reads
     for step in calls.forward:
-        op, (output,) = step.node.op, step.writes
+        op, (output,) = step.op, step.writes
         # Its own backward keeps its input, so there is something to compute it from.
         is_cheap = op.cheap_to_repeat and op.backward_reads_input and len(step.inputs) == 1
         step.node.repeats = is_cheap and output not in kept and output not in public
@@ -33,10 +33,10 @@ def with_repeats(forward: Sequence[Step], backward: Sequence[Step]) -> list[Step
     order = {node: n for n, node in enumerate(waiting)}
     for step in backward:
         needed = [source.node for source in step.reads if source.which == 0]
-        if step.output_grad and step.node in waiting and _is_tied(step):
+        if step.output_grad and step.node in waiting and step.is_tied:
             # What it cached must be of the present input, and other blocks share a costly op's.
             has_new_input = any(node and node.repeats for node in needed)
-            needed += [step.node] if has_new_input or not step.node.op.cheap_to_repeat else []
+            needed += [step.node] if has_new_input or not step.op.cheap_to_repeat else []
         repeats = []
         for node in needed:  # It grows by what each is computed from.
             if node and node in waiting:
@@ -44,17 +44,6 @@ def with_repeats(forward: Sequence[Step], backward: Sequence[Step]) -> list[Step
                 needed += [source.node for source in repeats[-1].reads]
         steps += [*sorted(repeats, key=lambda repeat: order[repeat.node]), step]
     return steps
-
-
-def loses_its_input(step: Step) -> bool:
-    """Whether a repeat would outdate what its op has cached. Only another build's repeat can."""
-    caches = _is_tied(step) and step.node.op.state_specs(step.inputs[0].shape)
-    is_repeated = any(x.source.node and x.source.node.repeats for x in step.inputs)
-    return bool(step.output_grad and caches and is_repeated and not step.node.repeats)
-
-
-def _is_tied(step: Step) -> bool:
-    return bool(step.node.op.is_tied_to_its_input(step.inputs[0].shape))
 
 
 def drawing_alike(step: Step, launch: Launch) -> Launch:

@@ -36,7 +36,7 @@ class Record(NamedTuple):
 def record_of(
     step: Step, tensors: Tensors, needed: Container[Source], old: Record | None
 ) -> Record:
-    node, op = step.node, step.node.op
+    node, op = step.node, step.op
     inputs = identities([tensors[x] for x in step.inputs])
     if old and (old.epoch, old.inputs) == (op.call_epoch, inputs):
         return old

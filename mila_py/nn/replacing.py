@@ -74,7 +74,7 @@ def follow_attributes(parent: Component) -> None:
     changed = [name for name in {**old, **new} if old.get(name) is not new.get(name)]
     if not changed and list(old) == list(new):
         return
-    attributes["_part_table"], was_built = new, parent._placement is not None
+    attributes["_part_table"], was_built = new, parent._shapes is not None
     parent._forget_build()
     if was_built or not old.keys().isdisjoint(changed):  # Or it is still being put together.
         programs.clear()

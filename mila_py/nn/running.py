@@ -14,12 +14,11 @@ from mila_py.compute.op.calls import note_fused
 from mila_py.compute.op.own_forward import identities
 from mila_py.compute.op.tensor_checks import check_tensor
 from mila_py.compute.runtime.recording import active_recording
-from mila_py.nn.arrangement import is_as_built
-from mila_py.nn.buffers import Loan
+from mila_py.nn.buffers import Loan, has_clash
 from mila_py.nn.describing import Tracer
 from mila_py.nn.fusion import Match, fuse
 from mila_py.nn.gradient_flow import needed_steps
-from mila_py.nn.recompute import drawing_alike, loses_its_input, with_repeats
+from mila_py.nn.recompute import drawing_alike, with_repeats
 from mila_py.nn.records import Record, note_forward, record_of, require_own_forward
 from mila_py.nn.steps import INPUT, OUTPUT_GRAD, Launch, Source, Step, Tensors, Value
 from mila_py.nn.tree import walk
@@ -30,10 +29,6 @@ if TYPE_CHECKING:
 
 _EPOCH = attrgetter("call_epoch")
 _MOST_SHAPES = 1024
-_REARRANGED = (
-    "its parts were last built in another arrangement; call build(input_shape), "
-    "or to keep both, make one of them from part.share()"
-)
 
 
 class ProgramKey:
@@ -47,8 +42,6 @@ programs: weakref.WeakKeyDictionary[ProgramKey, dict[Shape, Program]] = weakref.
 def program_of(component: Component, where: str, shape: Shape) -> Program:
     program = programs.get(component._program_key, {}).get(shape)
     if program is None or not program.is_current():
-        if not is_as_built(component):
-            raise RuntimeError(f"{where}: {_REARRANGED}")
         program = Program(component, where, shape)
         known = programs.setdefault(component._program_key, {})
         if len(known) >= _MOST_SHAPES:
@@ -73,17 +66,17 @@ class Pass:
         self._views: dict[Any, Any] = {None: None}
         self._given: list[Value] = []
         for value in {result, *(x for s in steps for x in (*s.given, *s.results))} - {None}:
-            node, which = value.source
-            if node and which not in node.buffers:
+            node, buffer = value.source.node, value.source.buffer
+            if node and not buffer:
                 raise RuntimeError(f"{where}: a part was built with no backward; build it again")
             if value.source in (INPUT, OUTPUT_GRAD):
                 self._given.append(value)
             else:
-                self._views[value] = node.buffers[which].view(value.shape) if node else value.tensor
+                self._views[value] = buffer.view(value.shape) if node else value.tensor
         touched = {x for found in fused.values() for match in found for x in match.touched}
         self._fused_given = [x for x in self._given if x in touched]
         self._chosen_for: object = None
-        self._ops = [step.node.op for step in steps]
+        self._ops = [step.op for step in steps]
 
     @property
     def result(self) -> Tensor:
@@ -110,8 +103,7 @@ class Pass:
         note_fused(self._ops)
         if self._result is None:
             return None
-        node, which = self._result.source
-        stamp = node.buffers[which].last_write
+        stamp = self._result.source.buffer.last_write
         return self.result.lent(Loan(stamp, stamp.value, self._where))
 
     def _choose(self, tensors: Tensors) -> list[tuple[Launch, Sequence[Step]]]:
@@ -133,16 +125,15 @@ class Pass:
 
 
 def _launch_of(step: Step) -> Launch:
-    op, arguments = step.node.op, itemgetter(*step.given, *step.results)
+    op, arguments = step.op, itemgetter(*step.given, *step.results)
     if step.output_grad:
         return lambda tensors: op.backward(*arguments(tensors))
     return lambda tensors: op.forward(*arguments(tensors))
 
 
 def _expire_results(step: Step) -> None:
-    for result in step.results:
-        if result:
-            result.source.node.buffers[result.source.which].last_write.set(object())
+    for result in filter(None, step.results):
+        result.source.buffer.last_write.set(object())
 
 
 class Program:
@@ -152,13 +143,17 @@ class Program:
         tracer = Tracer(component, where, is_call=True)
         self._calls = calls = tracer.describe(shape)
         self._context, self._name = component.context, component._name
+        backward = with_repeats(calls.forward, calls.backward)
+        _require_plan(where, calls.forward, calls.output)
+        _require_plan(where, [*calls.forward, *backward], calls.input_grad)
         fused = fuse(calls.forward, calls.output)
         self.forward_pass = Pass(f"{self._name}.forward", calls.forward, fused, calls.output)
         self._backward_passes: dict[bool, Any] = {}
         self._needed = {source for step in calls.backward for source in step.reads}
-        self._own = [(weakref.ref(part), _kept(part, calls.constants)) for part in tracer.own]
+        own = [call.part for call in tracer.forwards.values() if call.part._is_own]
+        self._own = [(weakref.ref(part), _kept(part, calls.constants)) for part in own]
         self._steps = [step for step in (*calls.forward, *calls.backward) if not step.output_grad]
-        self._ops = [step.node.op for step in self._steps]
+        self._ops = [step.op for step in self._steps]
         self._settings, self._epoch = self._find_settings(), sum(map(_EPOCH, self._ops))
         self._records: dict[Step, Record] = {}
         self._recorded_for: tuple[int | None, object] = None, None
@@ -173,8 +168,7 @@ class Program:
         return _keep_the_same(self._own)
 
     def _find_settings(self) -> list[tuple[bool, bool, Shape]]:
-        nodes = ((step.node, step.inputs[0].shape) for step in self._steps)
-        return [(n.op.is_eval_mode, n.learns, n.op.output_shape(shape)) for n, shape in nodes]
+        return [(s.op.is_eval_mode, s.node.learns, s.op.output_shape(s.shape)) for s in self._steps]
 
     def forward(self, x: Tensor) -> Any:
         done = partial(note_forward, self._records)
@@ -220,9 +214,8 @@ class Program:
                 f"{where}: {resting[0].operation_type} is in eval mode; "
                 "call set_training_mode(TrainingMode.NORMAL) before forward"
             )
-        if any(map(loses_its_input, needed)):
-            raise RuntimeError(f"{where}: {_REARRANGED}")
         result, steps = calls.input_grad if wanted else None, with_repeats(calls.forward, needed)
+        _require_plan(where, [*calls.forward, *steps], result)
         running = {step.node for step in steps}
         reread = {source for step in needed if not step.output_grad for source in step.reads}
         checks = [
@@ -230,6 +223,14 @@ class Program:
             for step in calls.forward
         ]
         return Pass(where, steps, fuse(needed, result), result), checks
+
+
+def _require_plan(where: str, steps: Sequence[Step], result: Value | None) -> None:
+    if has_clash(steps, result):
+        raise RuntimeError(
+            f"{where}: its parts were last built in another arrangement; call build(input_shape), "
+            "or to keep both, make one of them from part.share()"
+        )
 
 
 def _kept(part: Component, constants: Sequence[Tensor]) -> dict[str, list[str]]:
@@ -249,7 +250,7 @@ def _keep_the_same(own: Sequence[tuple[Any, dict[str, list[str]]]]) -> bool:
         if (part := reference()) is not None:
             part.own_parts()
             now = {name: [t.key for t in _tensors_in(vars(part).get(name))] for name in kept}
-            if now != kept or not part._placement:
+            if now != kept or not part._shapes:
                 return False
     return True
 

@@ -12,7 +12,7 @@ from mila_py.nn.describing import Tracer
 from mila_py.nn.running import ProgramKey
 from mila_py.nn.steps import Value
 from mila_py.nn.tree import check_parts
-from mila_py.tensor.shape import is_integer
+from mila_py.tensor.shape import Shape, is_integer
 
 
 class Sequential(Component):
@@ -22,7 +22,7 @@ class Sequential(Component):
     names, not copies, so it is built if they are, and building it builds them.
     """
 
-    _is_own = _is_placed = False
+    _is_own = False
 
     def __init__(
         self, /, *parts: Component | UnaryOperation, **named: Component | UnaryOperation
@@ -82,6 +82,12 @@ class Sequential(Component):
         for part, x in reversed(list(zip(self, each_input, strict=False))):
             (given,) = tracer.backward(part, [x], given) if given else [None]
         return [given]
+
+    @property
+    def _shapes(self) -> tuple[Shape, Shape] | None:  # type: ignore[override]
+        """Those of its parts, since a slice is never built itself."""
+        first, last = self[0]._shapes, self[-1]._shapes
+        return first and last and (first[0], last[1])
 
     def _forget_build(self) -> None:
         super()._forget_build()

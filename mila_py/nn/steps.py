@@ -25,6 +25,7 @@ class Node:
     buffers: dict[int | str, Any] = field(default_factory=dict)  # By `Source.which`.
     # If it repeats: each tensor that forward advances, and room for two values of it.
     advancing: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
+    cache_owner: object = None  # The op whose memory holds what this one caches.
     last_forward: Stamp = field(default_factory=Stamp)
     moment: Moment = field(default_factory=Moment)
 
@@ -49,6 +50,8 @@ class Source(NamedTuple):
 
     node: Node | None
     which: int | str
+
+    buffer = property(lambda self: self.node and self.node.buffers.get(self.which))
 
 
 INPUT, OUTPUT_GRAD = Source(None, "x"), Source(None, "output_grad")
@@ -112,13 +115,6 @@ class PartCall(Call):
     part: Any
     calls: list[PartCall] = field(default_factory=list)
 
-    def outline(self) -> object:
-        """All but the shapes: what the buffer plan depends on."""
-        made = [*self.given, *(value for call in self.calls for value in call.results if value)]
-        numbers = {value.source: n for n, value in enumerate(made)}
-        wiring = [(c.name, [numbers.get(x.source) for x in c.given]) for c in self.calls]
-        return wiring, [x and numbers.get(x.source) for x in self.results]
-
 
 @dataclass(eq=False)
 class Step(Call):
@@ -128,12 +124,20 @@ class Step(Call):
     block: int | None  # Stands for the outermost `Skip` around it.
     is_repeat: bool = False
 
+    op = property(lambda self: self.node.op)
+    shape = property(lambda self: self.inputs[0].shape)
+
     @property
     def reads(self) -> set[Source]:
         """Some ops take their forward's input only for its shape."""
-        if self.output_grad and not self.node.op.backward_reads_input:
+        if self.output_grad and not self.op.backward_reads_input:
             return {self.output_grad.source}
         return {value.source for value in self.given}
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether an input that is computed again must pass through forward again too."""
+        return bool(self.op.is_tied_to_its_input(self.shape))
 
 
 @dataclass

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mila_py.nn.arrangement import outermost
-
 if TYPE_CHECKING:
     from mila_py.nn.component import Component
     from mila_py.nn.layer import Layer
@@ -28,7 +26,7 @@ def _rows(component: Component, name: str, indent: str) -> Iterator[_Row]:
     layers = component.named_layers().values()
     sizes = {parameter: size for layer in layers for parameter, size in _sizes(layer)}
     count = "?" if None in sizes else f"{sum(sizes.values()):,}"
-    shape = str(outermost(component)[-1]._placement.output_shape) if component.is_built else "?"
+    shape = str(component._shapes[1]) if component._shapes else "?"
     title = f"{indent}{name}: {component._label}" if name else component._label
     yield title, shape, count, _bytes(component.memory_size)
 

@@ -41,15 +41,12 @@ def test_built_parts_in_another_arrangement_must_be_built_again(cpu, mode):
     assert_matches_autograd(model)
     model.build(x.shape, runtime_mode=mode)
     assert not nn.Skip(model[0]).is_built
-    for parts in ([model[1], model[0]], [model[0].part, model[1]], [model[0], model[2]]):
-        other = nn.Sequential(*parts)
-        assert not other.is_built
-        with pytest.raises(RuntimeError, match="last built in another arrangement"):
-            other.forward(x)
+    other = nn.Sequential(model[0].part, model[1])
+    assert not other.is_built
+    with pytest.raises(RuntimeError, match="last built in another arrangement"):
+        other.forward(x)
     other.build(x.shape, runtime_mode=mode)
     assert_matches_autograd(other)
-    with pytest.raises(RuntimeError, match="last built in another arrangement"):
-        model.backward(x, x)
 
 
 def test_a_residual_network_on_each_device(ctx):

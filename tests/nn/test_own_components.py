@@ -219,16 +219,22 @@ def test_a_part_that_would_silently_not_learn_is_named(cpu):
     model.backward(x, x, input_grad=False)
 
 
-def test_other_calls_than_were_built_are_refused(cpu):
-    def forward(self, x):
-        first, second = (self.a, self.b) if self.in_order else (self.b, self.a)
-        return second.forward(first.forward(x))
+def test_other_calls_than_were_built_are_right_or_refused(cpu):
+    def in_torch(self, x, call):
+        hidden = call(self.a, x)
+        return call(self.add, hidden if self.is_wide else x, call(self.c, call(self.b, hidden)))
 
-    model = own(forward, a=linear(cpu), b=tanh(cpu), in_order=True)
-    model.build(SHAPE)
-    model.forward(cpu.ones(SHAPE))
-    model.in_order = False
-    with pytest.raises(RuntimeError, match="other calls than it did when it was built"):
+    def forward(self, x):
+        return in_torch(self, x, lambda part, *inputs: part.forward(*inputs))
+
+    model = own(forward, a=linear(cpu), b=tanh(cpu), c=linear(cpu), add=add(cpu), is_wide=True)
+    type(model).in_torch = in_torch
+    model.build(SHAPE, runtime_mode=RuntimeMode.INFERENCE)
+    model.is_wide = False
+    assert_matches_autograd(model)
+    model.build(SHAPE, runtime_mode=RuntimeMode.INFERENCE)
+    model.is_wide = True  # But c's output has taken the buffer of a's.
+    with pytest.raises(RuntimeError, match="another arrangement; call build"):
         model.forward(cpu.ones(SHAPE))
 
 

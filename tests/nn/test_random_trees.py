@@ -124,3 +124,29 @@ def test_a_stray_forward_of_any_part_is_refused_or_harmless(cpu, seed):
             np.testing.assert_equal(gradients(), right)
         except RuntimeError as error:
             assert "forward" in str(error)
+
+
+@pytest.mark.parametrize("mode", RuntimeMode)
+def test_built_parts_in_any_other_arrangement_are_right_or_refused(cpu, mode):
+    outcomes = []
+    for seed in range(100, 140):
+        model, rng = random_model(cpu, seed)
+        model.build((7, WIDTH), runtime_mode=mode, recompute=rng.choice([True, "blocks"]))
+        # A user's component gives its parts another shape.
+        graphs = [name for name, part in model.named_parts().items() if isinstance(part, Graph)]
+        names = [name for name in model.named_parts() if not is_within(name, graphs)]
+        chosen = rng.sample(names, min(len(names), 5))
+        other = nn.Sequential(*(model[name] for name in chosen if not is_within(name, chosen)))
+        for component in (other, model):
+            outcomes.append(component.is_built)
+            if component.is_built:
+                assert_matches_autograd(component)
+            else:
+                with pytest.raises(RuntimeError, match="another arrangement"):
+                    component.forward(cpu.ones((7, WIDTH)))
+            other.build((7, WIDTH), runtime_mode=mode)
+    assert 3 < sum(outcomes) < len(outcomes) - 3
+
+
+def is_within(name, others):
+    return any(name.startswith(f"{other}.") for other in others)
