@@ -90,10 +90,11 @@ def test_our_ops_are_written_with_the_names_that_users_have():
         "common/philox_cpu.py",
         "rope/cpu_kernels.py",
     }
+    not_ops = {"fusions.py"}
     assert not [
         f"{path}: {module}.{name}"
         for path in (ROOT / "ops").rglob("*.py")
-        if path.relative_to(ROOT / "ops").as_posix() not in extensions
+        if path.relative_to(ROOT / "ops").as_posix() not in extensions | not_ops
         for module, name in imported_names(path)
         if module.startswith(private)
     ]

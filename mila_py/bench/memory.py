@@ -12,8 +12,8 @@ import threading
 from pathlib import Path
 
 from mila_py.compute import CudaExecutionContext, ExecutionContext
+from mila_py.tensor.naming import size_text
 from mila_py.tuning.timer import Call
-from mila_py.tuning.verdict import size
 
 _STATM = Path("/proc/self/statm")
 # Fresh pages are mapped at a few GB/s, so a peak is missed by a few MB at most.
@@ -48,7 +48,7 @@ def require(context: ExecutionContext, nbytes: int) -> None:
     """Raise MemoryError unless a GPU has this much free."""
     release(context)
     if isinstance(context, CudaExecutionContext) and (free := _free(context)) < nbytes:
-        raise MemoryError(f"it needs at least {size(nbytes)}, and {size(free)} are free")
+        raise MemoryError(f"it needs at least {size_text(nbytes)}, and {size_text(free)} are free")
 
 
 def shortage(error: Exception) -> str | None:

@@ -15,9 +15,9 @@ from mila_py.bench.workload import BOTH, FORWARD, OURS, OpWorkload
 from mila_py.bench.workloads import workload_names, workloads_of
 from mila_py.compute import ExecutionContext, Operation, SequenceOperation
 from mila_py.tensor import Shape
+from mila_py.tensor.naming import size_text
 from mila_py.testing import catalogue
 from mila_py.tuning.timer import duration
-from mila_py.tuning.verdict import size
 
 FACTOR = 10
 FINE, TOO_FAST, WRONG, UNTIMED = "in step", "GROWS TOO FAST", "WRONG", "right, not timed"
@@ -91,7 +91,7 @@ class Growth:
             " to ".join("×".join(map(str, shape)) for shape in self.shapes),
             " to ".join(duration(seconds) for r in pair if (seconds := r.seconds())) or "-",
             *(figure("{:.1f}×", value) for value in (self.time, self.work, self.limit)),
-            " to ".join(size(peak) for r in pair if (peak := r.peak())) or "-",
+            " to ".join(size_text(peak) for r in pair if (peak := r.peak())) or "-",
             figure("{:.1f}×", self.memory),
             self.outcome,
         )

@@ -2,8 +2,8 @@
 
 from mila_py.bench.result import Result
 from mila_py.bench.workload import ALONE, COMPILED, CUPY, EAGER, GRAPH, LLAMA_CPP, OURS
+from mila_py.tensor.naming import size_text
 from mila_py.tuning.timer import duration
-from mila_py.tuning.verdict import size
 
 _LINE = "{:<47} {:<18}{:>11}{:>7}{:>8}{:>10}{:>7} {:<10}{:>8}{:>9}"
 _ON_GPU = "{:>9}{:>11}"
@@ -35,7 +35,7 @@ def lines(result: Result, on_gpu: bool = False) -> list[str]:
     if noise := result.any_noise:
         notes.append(f"  too noisy to compare: {noise}")
     if result.peak_bytes:
-        peaks = ", ".join(f"{name} {size(peak)}" for name, peak in result.peak_bytes.items())
+        peaks = ", ".join(f"{name} {size_text(peak)}" for name, peak in result.peak_bytes.items())
         notes.insert(0, f"  peak memory: {peaks}")
     if OURS not in result.timings:
         outcome = f"{'right' if result.checked else 'ran'}; the device tells no time"

@@ -14,7 +14,7 @@ from mila_py.models.loaded import LoadedModel
 from mila_py.models.locating import GENERATION, Source
 from mila_py.models.padding import Padding, padding_of
 from mila_py.models.settings import Settings
-from mila_py.tensor.shape import is_integer
+from mila_py.tensor.shape import checked_count, is_integer
 
 # Those that older models keep in config.json.
 _KEYS = """
@@ -224,10 +224,3 @@ class Choices:
                 f"{self._name(key)} must be a list of {nesting}token ids, got {value!r:.60}"
             )
         return list(map(int, ids))
-
-
-def checked_count(where: str, count: int, least: int = 0) -> int:
-    if not is_integer(count) or count < least:
-        error = ValueError if is_integer(count) else TypeError
-        raise error(f"{where} must be an int from {least} up, got {count!r}")
-    return int(count)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from mila_py.compute.runtime.recording import Stamp, active_recording
 from mila_py.nn.fusion import Match
-from mila_py.nn.steps import Source, Step, Value
+from mila_py.nn.recompute import with_repeats
+from mila_py.nn.steps import Description, Source, Step, Value
 from mila_py.tensor import Shape, Tensor
 
 
@@ -45,18 +46,13 @@ class Loan:
             )
 
 
-def plan_buffers(
-    forward: Sequence[Step],
-    backward: Sequence[Step],
-    input_grad: Value | None,
-    kept: set[Source],
-    matches: Sequence[Match],
-) -> None:
+def plan_buffers(calls: Description, kept: set[Source], matches: Sequence[Match]) -> None:
     """Two results share a buffer if neither is `kept`, and they are never live at the same time.
 
     A time is a step's place in the list, or stands for one fused launch.
     """
-    steps = [*forward, *backward]
+    forward, backward = calls.forward, with_repeats(calls.forward, calls.backward)
+    steps, input_grad = [*forward, *backward], calls.input_grad
     read_later = {source for step in backward for source in step.reads}
     kept = kept | {s for step in forward if not step.node.repeats for s in step.writes & read_later}
     live: dict[Source, set[int]] = defaultdict(set)

@@ -13,37 +13,25 @@ from mila_py.nn.bindings import bind
 from mila_py.nn.buffers import plan_buffers
 from mila_py.nn.describing import Tracer, describe
 from mila_py.nn.fusion import fuse
-from mila_py.nn.recompute import choose_repeats, with_repeats
+from mila_py.nn.recompute import choose_repeats
 from mila_py.nn.running import unbuild
 from mila_py.nn.steps import Description, Source, Step
 from mila_py.nn.tree import check_parts
-from mila_py.tensor.shape import ShapeLike, as_shape, is_integer
+from mila_py.tensor.shape import checked_count
 
 if TYPE_CHECKING:
     from mila_py.nn.component import Component
 
 
-def build(
-    component: Component,
-    input_shape: ShapeLike,
-    seed: int,
-    runtime_mode: RuntimeMode,
-    cache_length: int | None,
-    recompute: bool | str,
-) -> None:
+def build(component: Component, options: BuildContext, seed: int, recompute: bool | str) -> None:
     where, layers = f"{component._name}.build", component.named_layers()
     check_parts(component)
     refuse_in_capture(where)
-    shape = as_shape(input_shape, f"{where}: input_shape")
-    if not is_integer(seed):
-        raise TypeError(f"{where}: seed must be an int, got {seed!r}")
-    if seed < 0:
-        raise ValueError(f"{where}: seed must be at least 0, got {seed}")
+    shape, seed = options.shape, checked_count(f"{where}: seed", seed)
     if not isinstance(recompute, bool) and recompute != "blocks":
         raise TypeError(f'{where}: recompute must be True or False, or "blocks": {recompute!r}')
     values = {value for layer in layers.values() for value in layer._node.values().values()}
-    workspace = Workspace(sum(value.nbytes for value in values))
-    options = BuildContext(shape, runtime_mode, cache_length=cache_length, workspace=workspace)
+    options = replace(options, workspace=Workspace(sum(value.nbytes for value in values)))
     describe(component, shape, where)  # So that a mistake leaves the last build as it is.
     try:
         unbuild(component)
@@ -52,12 +40,12 @@ def build(
         tracer = Tracer(component, where, is_call=False)
         calls = tracer.describe(shape)
         for path, layer in layers.items():
-            layer._initialise(path, tracer.forwards[id(layer)].inputs[0].shape, int(seed))
+            layer._initialise(path, tracer.forwards[id(layer)].inputs[0].shape, seed)
         _build_steps(calls, tracer.public, options, recompute)
         for path, layer in layers.items():
             layer._refuse_hidden_parameters(path)
         for call in tracer.forwards.values():
-            vars(call.part)["_shapes"] = call.inputs[0].shape, call.results[0].shape
+            vars(call.part)["_built_for"] = call.inputs[0].shape, call.results[0].shape
     except BaseException:  # Out of memory, say: half of one plan must not meet half of another.
         unbuild(component)
         raise
@@ -70,15 +58,13 @@ def _build_steps(
     steps = [s for s in (*calls.forward, *calls.backward, *calls.idle) if not s.output_grad]
     for step in steps:
         step.node.trains = trains
-    backward = calls.backward if trains else ()
-    fused = fuse(calls.forward, calls.output) | fuse(backward, calls.input_grad)
+    calls = calls if trains else replace(calls, backward=[])
+    fused = fuse(calls.forward, calls.output) | fuse(calls.backward, calls.input_grad)
     if trains and recompute:
         choose_repeats(calls, public, recompute == "blocks")
     _build_ops(steps, options)
     kept = (public if trains else set()) | {calls.output.source}
-    matches = [match for found in fused.values() for match in found]
-    backward = with_repeats(calls.forward, backward)
-    plan_buffers(calls.forward, backward, calls.input_grad, kept, matches)
+    plan_buffers(calls, kept, [match for found in fused.values() for match in found])
 
 
 def _build_ops(steps: list[Step], options: BuildContext) -> None:

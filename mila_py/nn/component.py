@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
-from mila_py.compute import Documents, ExecutionContext, Operation, RuntimeMode, TrainingMode
+from mila_py.compute import BuildContext, ExecutionContext, Operation, RuntimeMode, TrainingMode
+from mila_py.compute.documents.__init__ import Documents
 from mila_py.compute.op.sequence import documents_for
 from mila_py.compute.op.tensor_checks import check_tensor
 from mila_py.compute.runtime.settable import Settable
 from mila_py.nn import building, replacing
 from mila_py.nn.bindings import layer_of
-from mila_py.nn.containers import parts_in
 from mila_py.nn.describing import Tracer, active_tracer, describe, traceable
 from mila_py.nn.parameter import Parameter
 from mila_py.nn.running import Program, ProgramKey, program_of, programs
 from mila_py.nn.steps import Node, Value
 from mila_py.nn.summary import summarize
-from mila_py.nn.tree import check_parts, dotted, first_names, parent_of, walk
+from mila_py.nn.tree import check_parts, dotted, first_names, parent_of, parts_in, walk
 from mila_py.tensor import Shape, Tensor
 from mila_py.tensor.naming import type_name
 from mila_py.tensor.shape import ShapeLike, as_shape
@@ -52,9 +51,8 @@ class Component(Settable):
 
     context: ExecutionContext
     _part_table: Mapping[str, Component] = {}
-    _shapes: tuple[Shape, Shape] | None = None  # Of the input and the output, once it is built.
+    _built_for: tuple[Shape, Shape] | None = None  # The shapes of the input and the output.
     _program_key = ProgramKey()
-    _reserved: ClassVar[frozenset[str]]  # The private names that a subclass may not use.
 
     def build(
         self,
@@ -70,7 +68,9 @@ class Component(Settable):
         `cache_length` gives attention, built for inference, a KV cache. With `recompute`, backward
         computes some cheap outputs again, and with "blocks", all within each outermost `Skip`.
         """
-        building.build(self, input_shape, seed, runtime_mode, cache_length, recompute)
+        shape = as_shape(input_shape, f"{self._name}.build: input_shape")
+        options = BuildContext(shape, runtime_mode, cache_length=cache_length)
+        building.build(self, options, seed, recompute)
 
     @property
     def is_built(self) -> bool:
@@ -110,10 +110,6 @@ class Component(Settable):
             program = self._program_for(where := f"{self._name}.backward", x)
             gradient = program.backward(where, x, output_grad, input_grad and x.dtype.is_floating)
         return gradient if input_grad else None
-
-    def output_view(self, input_shape: Shape) -> Tensor:
-        """Where `forward` puts its result. This view never expires."""
-        return program_of(self, f"{self._name}.output_view", input_shape).forward_pass.result
 
     def _program_for(self, where: str, x: Tensor) -> Program:
         if "context" not in vars(self):  # Its parts were appended to a list.
@@ -158,7 +154,7 @@ class Component(Settable):
         return {
             dotted(path, name): tensor
             for path, layer in self.named_layers().items()
-            if layer._shapes
+            if layer._built_for
             for name, tensor in layer.op.persistent_state().items()
         }
 
@@ -236,29 +232,25 @@ class Component(Settable):
         return ()
 
     def _forget_build(self) -> None:
-        vars(self).update(_shapes=None, _program_key=ProgramKey())
+        vars(self).update(_built_for=None, _program_key=ProgramKey())
 
     def _require_built(self) -> tuple[Shape, Shape]:
-        if self._shapes is None:
-            raise RuntimeError(f"{self._label} is not built; call build(input_shape) first")
-        return self._shapes
+        if self._built_for is None:
+            raise RuntimeError(f"{self._name} is not built; call build(input_shape) first")
+        return self._built_for
 
     def _pass_on(self, method: str, value: object) -> None:
         """Through each part's own method, which a subclass may override."""
         for part in self.own_parts().values():
             getattr(part, method)(value)
 
-    @property
-    def _label(self) -> str:
-        return self._name
-
     # The attributes of a user's subclass
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls._is_own:
-            if taken := sorted(Component._reserved & vars(cls).keys()):
-                raise TypeError(f"{cls.__name__}: Component uses the name {taken[0]}; rename it")
+            for name in filter(_is_reserved, vars(cls)):
+                raise TypeError(f"{cls.__name__}: Component uses the name {name}; rename it")
             for name in ("forward", "backward"):
                 setattr(cls, name, traceable(getattr(cls, name), getattr(Component, name)))
 
@@ -270,11 +262,11 @@ class Component(Settable):
         if not self._is_own or active_tracer():
             return super().__setattr__(name, value)
         has_parts = parts_in(value, name)
-        if name in self._reserved or (has_parts and hasattr(Component, name)):
+        if _is_reserved(name) or (has_parts and hasattr(Component, name)):
             raise ValueError(f"{self._name}: Component uses the name {name}; rename it")
         super().__setattr__(name, replacing.adopted(self, name, value) if has_parts else value)
         replacing.follow_attributes(self)
-        if self._shapes:  # The user's methods may read the attribute.
+        if self._built_for:  # The user's methods may read the attribute.
             programs.clear()
 
     def __delattr__(self, name: str) -> None:
@@ -307,8 +299,8 @@ class Component(Settable):
             if getattr(type(part), name) is not getattr(Component, name):
                 cure = "subclass nn.Component itself" if is_call else "give it another name"
                 raise TypeError(
-                    f"{where}: {part._name}.{name} is an override, which {self._name} would not "
-                    f"call; {cure}"
+                    f"{where}: {type(part).__name__}.{name} is an override, which {self._name} "
+                    f"would not call; {cure}"
                 )
         return part
 
@@ -322,9 +314,5 @@ class Component(Settable):
         return twin
 
 
-Component._reserved = frozenset(
-    name
-    for base in (Component, Settable)
-    for name in (*vars(base), *inspect.get_annotations(base))
-    if name.startswith("_") and not name.startswith("__")
-)
+def _is_reserved(name: str) -> bool:
+    return name.startswith("_") and not name.startswith("__") and hasattr(Component, name)

@@ -54,7 +54,7 @@ def describe(component: Component, shape: Shape, where: str = "describe") -> Des
 class Tracer:
     """Checks the calls of a component's parts at every depth, and writes down their ops' steps.
 
-    If it `is_call`, the parts must be built, and the shape must fit what they were built for.
+    If it `is_call`, the shape must fit what the parts were built for.
     Its dicts know a component by its `id`, since a user's may be a dataclass.
     """
 
@@ -88,30 +88,24 @@ class Tracer:
 
     def _describe(self, shape: Shape) -> Description:
         root, layers = self._root, self._root.named_layers()
-        for part in (*layers.values(), root) if self._is_call else ():
-            part._require_built()
         x = Value(INPUT, shape, next(iter(layers.values())).op.data_type)
         output = self.forward(root, [x])
-        found = Description(self._type_of(x), output, self._taken())
+        found = Description(self._type_of(x), output, self._steps)
         if self._is_call and not any(step.node.trains for step in found.forward):
             return found
+        self._steps = found.backward
         (found.input_grad,) = self.backward(root, [x], self._gradient(output, OUTPUT_GRAD))
-        found.backward = self._taken()
         for key, call in self.backwards.items():
             if call.part._is_own and call.calls:
                 found.dropped += dropped_gradients(self.forwards[key], call)
+        self._steps = found.idle
         for key in list(self.subjects):  # Their backward may have parts of its own to build.
             if key not in self.backwards:
                 call = self.forwards[key]
                 self.backward(call.part, call.inputs, self._gradient(call.results[0], OUTPUT_GRAD))
-        found.idle = self._taken()
         if idle := [name for name, layer in layers.items() if id(layer) not in self.forwards]:
             raise ValueError(f"{self.where}: forward never calls {idle[0]}")
         return found
-
-    def _taken(self) -> list[Step]:
-        steps, self._steps = self._steps, []
-        return steps
 
     # The calls of parts
 
@@ -122,8 +116,6 @@ class Tracer:
                 f"{self.here}: {name} is called twice; to use the same parameters twice, "
                 f"keep {name}.share() as another part"
             )
-        if self._is_call:
-            part._require_built()
         call = self.forwards[id(part)] = PartCall(name, inputs, None, (), part)
         self._enter(call)
         call.results = [part._describe_forward(self, *inputs)]
@@ -161,7 +153,7 @@ class Tracer:
         prefix, path = self._path and f"{self._path}.", self._paths.get(id(part))
         if path is None or not path.startswith(prefix):
             raise ValueError(
-                f"{self.here}: it calls a {part._label} that is not one of its parts; "
+                f"{self.here}: it calls a {part._name} that is not one of its parts; "
                 + WHERE_PARTS_GO
             )
         name, values = path.removeprefix(prefix), []
@@ -175,7 +167,7 @@ class Tracer:
     # What the kinds of component describe themselves with
 
     def op_forward(self, node: Node, *inputs: Value, into: Source | None = None) -> Value:
-        op, shape, name = node.op, inputs[0].shape, self._path or self._open[-1].part._label
+        op, shape, name = node.op, inputs[0].shape, self._path or self._open[-1].part._name
         if not self._is_call:
             op.check_input(self.here, shape, node.values())
         elif op.is_built:
@@ -228,7 +220,7 @@ class Tracer:
     def here(self) -> str:
         """For messages."""
         path = self._path
-        return f"{self.where}: {path} ({self._open[-1].part._label})" if path else self.where
+        return f"{self.where}: {path} ({self._open[-1].part._name})" if path else self.where
 
     @property
     def _path(self) -> str:

@@ -6,6 +6,7 @@ import copy
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,19 +39,19 @@ class Layer(Component):
 
     _is_own, _is_layer = False, True
     _op_class: ClassVar[type[Any]] = UnaryOperation
+    followers: WeakSet[Any]  # Each is told when a part of a component with this layer is replaced.
 
-    def __init__(self, op: UnaryOperation, **parameters: Given) -> None:
+    def __init__(self, op: UnaryOperation | BinaryOperation, **parameters: Given) -> None:
         if not isinstance(op, self._op_class):
             wanted = self._op_class.__name__
-            raise TypeError(f"{self._name}: op must be a {wanted}, got {type_name(op)}")
+            raise TypeError(f"{type_name(self)}: op must be a {wanted}, got {type_name(op)}")
         self.context = op.context
+        self.followers = WeakSet()
         specs = {spec.name: spec for spec in op.parameter_specs()}
-        names = list(specs)
-        for name in parameters:
-            if name not in names:
-                raise ValueError(f"Layer: the parameters of {op.name} are {names}, got {name!r}")
+        for name in parameters.keys() - specs:
+            raise ValueError(f"Layer: the parameters of {op.name} are {[*specs]}, got {name!r}")
         self._node = Node(op)
-        self._node.slots = {n: self._slot_for(specs[n], parameters.get(n)) for n in names}
+        self._node.slots = {n: self._slot_for(specs[n], parameters.get(n)) for n in specs}
         op.check_input(f"Layer({op.name})", None, self._node.values())
         for name in () if op.parameter_owner else op.frozen_parameters:
             self.slots[name].set_trainable(False)
@@ -104,7 +105,7 @@ class Layer(Component):
 
     @property
     def is_built(self) -> bool:
-        return self._shapes is not None
+        return self._built_for is not None
 
     @property
     def slots(self) -> Mapping[str, Slot]:
@@ -113,7 +114,7 @@ class Layer(Component):
 
     def share(self) -> Self:
         other = copy.copy(self)
-        other._node = Node(self.op.new_sibling())
+        other._node, other.followers = Node(self.op.new_sibling()), WeakSet()
         other.use_slots(self.slots)
         return other
 
@@ -166,7 +167,7 @@ class Layer(Component):
     def _require_built(self) -> tuple[Shape, Shape]:
         if layer_of(self.op) is not self:
             raise RuntimeError(
-                f"{self._label} has been given to another Layer; build this one again, "
+                f"{self._name} has been given to another Layer; build this one again, "
                 "or to keep both, make the other with layer.share()"
             )
         return super()._require_built()
@@ -176,7 +177,7 @@ class Layer(Component):
             getattr(self.op, method)(value)
 
     @property
-    def _label(self) -> str:
+    def _name(self) -> str:
         return self.op.operation_type
 
 
@@ -184,9 +185,6 @@ class BinaryLayer(Layer):
     """An op of two inputs, as a part of a component of one's own. Its keywords are `Layer`'s."""
 
     _is_binary, _op_class = True, BinaryOperation
-
-    def __init__(self, op: BinaryOperation, **parameters: Given) -> None:
-        super().__init__(op, **parameters)  # type: ignore[arg-type]
 
     def forward(self, a: Tensor, b: Tensor) -> Any:  # type: ignore[override]
         """The op's output."""
@@ -199,7 +197,7 @@ class BinaryLayer(Layer):
     def _tracer(self) -> Tracer:
         if tracer := active_tracer():
             return tracer
-        raise RuntimeError(f"{self._label} has two inputs, so only its component can call it")
+        raise RuntimeError(f"{self._name} has two inputs, so only its component can call it")
 
 
 new_layer.register(UnaryOperation, Layer)

@@ -3,7 +3,8 @@
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from mila_py.nn.steps import Description, Launch, Source, Step, Tensors
+from mila_py.nn.steps import Description, Source, Step
+from mila_py.ops.fusions import Launch, Tensors
 
 
 def choose_repeats(calls: Description, public: Container[Source], whole_blocks: bool) -> None:

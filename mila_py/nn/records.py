@@ -19,7 +19,8 @@ from mila_py.compute.op.own_forward import (
 from mila_py.compute.op.state import Identities
 from mila_py.compute.runtime.recording import active_recording, ran_after
 from mila_py.compute.runtime.writes import Reads, tick
-from mila_py.nn.steps import Node, Source, Step, Tensors
+from mila_py.nn.steps import Node, Source, Step
+from mila_py.ops.fusions import Tensors
 from mila_py.tensor import Tensor
 
 

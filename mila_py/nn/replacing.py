@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mila_py.compute import TrainingMode
-from mila_py.compute.runtime.locks import fork_safe_lock
-from mila_py.nn.containers import parts_in, with_parts
 from mila_py.nn.parameter import Parameter
 from mila_py.nn.running import programs, unbuild
-from mila_py.nn.tree import check_parts, parent_of, walk
+from mila_py.nn.tree import check_parts, parent_of, parts_in, walk, with_parts
 
 if TYPE_CHECKING:
     from mila_py.nn.component import Component
     from mila_py.nn.layer import Layer
 
-_followers: weakref.WeakSet[Any] = weakref.WeakSet()
-_lock = fork_safe_lock()
-
-
-def follow_replacements(follower: Any) -> None:
-    """While it lives, have its `follow(name, old_layers, before, after)` called for each."""
-    with _lock:
-        _followers.add(follower)
+    Names = Mapping[Layer, str]
 
 
 def replace_part(root: Component, name: str, part: object) -> None:
@@ -32,7 +22,7 @@ def replace_part(root: Component, name: str, part: object) -> None:
     old, new = parent._part_table[last], parent._as_part(f"{root._name}: {name}", part)
     if any(inner is parent for _, inner in walk(new)):
         raise ValueError(f"{root._name}: {name} cannot be a component that holds it")
-    before = Census(root._part_table)
+    before = _layers_in(root._part_table)
     set_parts(parent, {last: new})
     try:
         check_parts(root, root.context)
@@ -41,7 +31,7 @@ def replace_part(root: Component, name: str, part: object) -> None:
         set_parts(parent, {last: old})
         raise
     unbuild(parent)
-    _note_replaced(name, old, before, Census(root._part_table))
+    _note_replaced(name, old, before, _layers_in(root._part_table))
 
 
 def set_parts(parent: Component, parts: Mapping[str, Component], *, is_copy: bool = False) -> None:
@@ -66,7 +56,7 @@ def adopted(parent: Component, name: str, value: Any) -> Any:
 def follow_attributes(parent: Component) -> None:
     """Make the table of parts what the attributes hold now. A list may change unseen."""
     attributes, old, new = vars(parent), parent._part_table, dict[str, Any]()
-    for name in [name for name in attributes if name not in parent._reserved]:
+    for name in [name for name in attributes if name != "_part_table"]:
         if inside := parts_in(attributes[name], name):
             if any(old.get(path) is not part for path, part in inside.items()):
                 attributes[name] = adopted(parent, name, attributes[name])
@@ -74,46 +64,39 @@ def follow_attributes(parent: Component) -> None:
     changed = [name for name in {**old, **new} if old.get(name) is not new.get(name)]
     if not changed and list(old) == list(new):
         return
-    attributes["_part_table"], was_built = new, parent._shapes is not None
+    attributes["_part_table"], was_built = new, parent._built_for is not None
     parent._forget_build()
     if was_built or not old.keys().isdisjoint(changed):  # Or it is still being put together.
         programs.clear()
-        before, after = Census(old), Census(new)
+        before, after = _layers_in(old), _layers_in(new)
         for name in changed:
             _note_replaced(name, old.get(name), before, after)
             if name in new:
                 _take_settings(new[name], old.get(name), before)
 
 
-class Census:
-    """The layers of some parts, and their parameters' slots with the name of each."""
-
-    def __init__(self, parts: Mapping[str, Component]) -> None:
-        found = (pair for name, part in parts.items() for pair in walk(part, name))
-        layers = {path: part for path, part in found if part._is_layer}
-        self.layers = set(layers.values())
-        self.slots = {s: f"{path}.{n}" for path in layers for n, s in layers[path].slots.items()}
+def _layers_in(parts: Mapping[str, Component]) -> Names:
+    found = (pair for name, part in parts.items() for pair in walk(part, name))
+    return {part: path for path, part in found if part._is_layer}
 
 
-def _note_replaced(name: str, old: Component | None, before: Census, after: Census) -> None:
+def _note_replaced(name: str, old: Component | None, before: Names, after: Names) -> None:
     gone = _layers_of(old)
     for layer in gone:
         layer.op.outdate_graphs()
-    with _lock:
-        followers = list(_followers)
-    for follower in followers:
+    for follower in {follower for layer in (*before, *after) for follower in layer.followers}:
         follower.follow(name, gone, before, after)
     Parameter.epoch = object()
 
 
-def _take_settings(new: Component, old: Component | None, before: Census) -> None:
+def _take_settings(new: Component, old: Component | None, before: Names) -> None:
     """Or dropout would run in an evaluation, and attention would read the padding."""
     gone = _layers_of(old)
     for name in ("documents", "lengths", "positions"):
-        given = _bound(gone, name) or _bound(before.layers, name)
+        given = _bound(gone, name) or _bound(before, name)
         if len(given) == 1 and _bound(_layers_of(new), name) <= given:
             getattr(new, f"set_{name}")(*given)
-    if {layer.op.training_mode for layer in gone or before.layers} == {TrainingMode.EVAL}:
+    if {layer.op.training_mode for layer in gone or before} == {TrainingMode.EVAL}:
         new.set_training_mode(TrainingMode.EVAL)
 
 

@@ -20,8 +20,9 @@ from mila_py.nn.fusion import Match, fuse
 from mila_py.nn.gradient_flow import needed_steps
 from mila_py.nn.recompute import drawing_alike, with_repeats
 from mila_py.nn.records import Record, note_forward, record_of, require_own_forward
-from mila_py.nn.steps import INPUT, OUTPUT_GRAD, Launch, Source, Step, Tensors, Value
+from mila_py.nn.steps import INPUT, OUTPUT_GRAD, Source, Step, Value
 from mila_py.nn.tree import walk
+from mila_py.ops.fusions import Launch, Tensors
 from mila_py.tensor import Shape, Tensor
 
 if TYPE_CHECKING:
@@ -78,11 +79,6 @@ class Pass:
         self._chosen_for: object = None
         self._ops = [step.op for step in steps]
 
-    @property
-    def result(self) -> Tensor:
-        view: Tensor = self._views[self._result]
-        return view
-
     def tensors(self, given: dict[Source, Tensor]) -> Tensors:
         """The caller's are not kept, since they may be freed or expire."""
         tensors = self._views.copy()
@@ -104,7 +100,7 @@ class Pass:
         if self._result is None:
             return None
         stamp = self._result.source.buffer.last_write
-        return self.result.lent(Loan(stamp, stamp.value, self._where))
+        return self._views[self._result].lent(Loan(stamp, stamp.value, self._where))
 
     def _choose(self, tensors: Tensors) -> list[tuple[Launch, Sequence[Step]]]:
         layouts = {op.documents: None for op in self._ops if isinstance(op, SequenceOperation)}
@@ -140,18 +136,20 @@ class Program:
     """A built component's calls for one input shape."""
 
     def __init__(self, component: Component, where: str, shape: Shape) -> None:
-        tracer = Tracer(component, where, is_call=True)
-        self._calls = calls = tracer.describe(shape)
+        parts = [part for _, part in walk(component)]
+        for part in reversed(parts):  # A layer can say more than what encloses it.
+            part._require_built()
+        self._calls = calls = Tracer(component, where, is_call=True).describe(shape)
         self._context, self._name = component.context, component._name
         backward = with_repeats(calls.forward, calls.backward)
         _require_plan(where, calls.forward, calls.output)
         _require_plan(where, [*calls.forward, *backward], calls.input_grad)
         fused = fuse(calls.forward, calls.output)
-        self.forward_pass = Pass(f"{self._name}.forward", calls.forward, fused, calls.output)
+        self._forward = Pass(f"{self._name}.forward", calls.forward, fused, calls.output)
         self._backward_passes: dict[bool, Any] = {}
         self._needed = {source for step in calls.backward for source in step.reads}
-        own = [call.part for call in tracer.forwards.values() if call.part._is_own]
-        self._own = [(weakref.ref(part), _kept(part, calls.constants)) for part in own]
+        constants = [x.tensor for s in (*calls.forward, *backward) for x in s.given if x.tensor]
+        self._own = [(weakref.ref(part), _kept(part, constants)) for part in parts if part._is_own]
         self._steps = [step for step in (*calls.forward, *calls.backward) if not step.output_grad]
         self._ops = [step.op for step in self._steps]
         self._settings, self._epoch = self._find_settings(), sum(map(_EPOCH, self._ops))
@@ -172,7 +170,7 @@ class Program:
 
     def forward(self, x: Tensor) -> Any:
         done = partial(note_forward, self._records)
-        return self.forward_pass.run(self._start(x), self._epoch, done)
+        return self._forward.run(self._start(x), self._epoch, done)
 
     def backward(self, where: str, x: Tensor, output_grad: Tensor, wanted: bool) -> Any:
         if wanted not in self._backward_passes:
@@ -191,7 +189,7 @@ class Program:
             check_tensor(self._name, "input", x, self._context, [self._calls.input_type])
         if self._own and (recording := active_recording()):
             recording.guards.append(partial(_guard_replay, self._own))
-        tensors, key = self.forward_pass.tensors({INPUT: x}), (self._epoch, identities([x]))
+        tensors, key = self._forward.tensors({INPUT: x}), (self._epoch, identities([x]))
         if key != self._recorded_for:
             steps = self._given_x if key[0] == self._recorded_for[0] else self._calls.forward
             records, self._recorded_for = self._records, (None, None)
@@ -250,7 +248,7 @@ def _keep_the_same(own: Sequence[tuple[Any, dict[str, list[str]]]]) -> bool:
         if (part := reference()) is not None:
             part.own_parts()
             now = {name: [t.key for t in _tensors_in(vars(part).get(name))] for name in kept}
-            if now != kept or not part._shapes:
+            if now != kept or not part._built_for:
                 return False
     return True
 

@@ -7,11 +7,10 @@ from typing import Any, overload
 
 from mila_py.compute import Operation, UnaryOperation
 from mila_py.nn.component import Component
-from mila_py.nn.containers import check_name
 from mila_py.nn.describing import Tracer
 from mila_py.nn.running import ProgramKey
 from mila_py.nn.steps import Value
-from mila_py.nn.tree import check_parts
+from mila_py.nn.tree import check_name, check_parts
 from mila_py.tensor.shape import Shape, is_integer
 
 
@@ -84,9 +83,9 @@ class Sequential(Component):
         return [given]
 
     @property
-    def _shapes(self) -> tuple[Shape, Shape] | None:  # type: ignore[override]
+    def _built_for(self) -> tuple[Shape, Shape] | None:  # type: ignore[override]
         """Those of its parts, since a slice is never built itself."""
-        first, last = self[0]._shapes, self[-1]._shapes
+        first, last = self[0]._built_for, self[-1]._built_for
         return first and last and (first[0], last[1])
 
     def _forget_build(self) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from mila_py.compute.runtime.recording import Stamp
 from mila_py.compute.runtime.writes import Moment
@@ -51,7 +51,9 @@ class Source(NamedTuple):
     node: Node | None
     which: int | str
 
-    buffer = property(lambda self: self.node and self.node.buffers.get(self.which))
+    @property
+    def buffer(self) -> Any:
+        return self.node and self.node.buffers.get(self.which)
 
 
 INPUT, OUTPUT_GRAD = Source(None, "x"), Source(None, "output_grad")
@@ -148,16 +150,7 @@ class Description:
     output: Value
     forward: Sequence[Step]
     input_grad: Value | None = None
-    backward: Sequence[Step] = ()
-    idle: Sequence[Step] = ()  # Of users' backwards that nothing calls.
+    backward: list[Step] = field(default_factory=list)
+    idle: list[Step] = field(default_factory=list)  # Of users' backwards that nothing calls.
     # Values whose gradients users' backwards leave out, with what to say if one is needed.
     dropped: list[tuple[Source, str]] = field(default_factory=list)
-
-    @property
-    def constants(self) -> list[Tensor]:
-        """The tensors of their own that users' components pass."""
-        return [x.tensor for s in (*self.forward, *self.backward) for x in s.given if x.tensor]
-
-
-Tensors: TypeAlias = Mapping[Any, Any]  # The tensor that each value stands for in one call.
-Launch: TypeAlias = Callable[[Tensors], None]

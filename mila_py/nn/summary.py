@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from mila_py.tensor.naming import size_text
+
 if TYPE_CHECKING:
     from mila_py.nn.component import Component
     from mila_py.nn.layer import Layer
@@ -26,9 +28,9 @@ def _rows(component: Component, name: str, indent: str) -> Iterator[_Row]:
     layers = component.named_layers().values()
     sizes = {parameter: size for layer in layers for parameter, size in _sizes(layer)}
     count = "?" if None in sizes else f"{sum(sizes.values()):,}"
-    shape = str(component._shapes[1]) if component._shapes else "?"
-    title = f"{indent}{name}: {component._label}" if name else component._label
-    yield title, shape, count, _bytes(component.memory_size)
+    shape = str(component._built_for[1]) if component._built_for else "?"
+    title = f"{indent}{name}: {component._name}" if name else component._name
+    yield title, shape, count, size_text(component.memory_size)
 
     indent += "  "
     runs: list[tuple[list[str], list[_Row]]] = []
@@ -51,11 +53,3 @@ def _sizes(layer: Layer) -> Iterator[tuple[Parameter | None, int]]:
     for spec in layer.op.parameter_specs():
         parameter = layer.slots[spec.name].parameter
         yield parameter, math.prod(spec.plain_shape or parameter.value.shape) if parameter else 0
-
-
-def _bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"

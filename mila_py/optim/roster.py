@@ -1,11 +1,9 @@
 """Whether an optimiser's parameters are still those of their model."""
 
-import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from mila_py.nn import Layer, Parameter
 from mila_py.nn.bindings import Slot
-from mila_py.nn.replacing import Census, follow_replacements
 
 
 class Roster:
@@ -16,12 +14,12 @@ class Roster:
 
     def __init__(self, parameters: Iterable[Parameter]) -> None:
         self._parameters = set(parameters)
-        listers = (p.listed_by and p.listed_by() for p in self._parameters)
-        self._layers = weakref.WeakSet(layer for layer in listers if layer is not None)
+        for parameter in self._parameters:
+            if layer := parameter.listed_by and parameter.listed_by():
+                layer.followers.add(self)
         self._lost: dict[Parameter, str] = {}
         self._gained: dict[Slot, str] = {}
         self._replaced: str | None = None
-        follow_replacements(self)
 
     def fault(self) -> str | None:
         """Why training these parameters no longer trains the model."""
@@ -35,26 +33,31 @@ class Roster:
             return f"none of its parameters has been trainable since {self._replaced} was replaced"
         return None
 
-    def follow(self, name: str, old: set[Layer], before: Census, after: Census) -> None:
-        """`old` are the layers that stood at `name`."""
-        ours = self._layers
-        if not any(layer in ours for layer in (*before.layers, *after.layers)):
-            return
+    def follow(
+        self, name: str, gone: set[Layer], before: Mapping[Layer, str], after: Mapping[Layer, str]
+    ) -> None:
+        """`gone` stood at `name`, in a component that had the layers `before` and has `after`."""
         self._replaced = name
-        trained = [slot for slot in before.slots if slot.is_trainable]
+        old, new = _slots(before), _slots(after)
+        trained = [slot for slot in old if slot.is_trainable]
         has_all = all(
             slot.parameter in self._parameters or slot in self._gained for slot in trained
         )
         # One that was given only other parts of the model is as right as it was.
-        if has_all or any(layer in ours for layer in old):
-            for slot, path in after.slots.items():
-                if slot not in before.slots and slot.parameter not in self._parameters:
+        if has_all or any(self in layer.followers for layer in gone):
+            for slot, path in new.items():
+                if slot not in old and slot.parameter not in self._parameters:
                     self._gained[slot] = path
-            ours |= after.layers - before.layers
-        kept = {slot.parameter for slot in after.slots}
-        for slot, path in before.slots.items():
+            for layer in after.keys() - before:
+                layer.followers.add(self)
+        kept = {slot.parameter for slot in new}
+        for slot, path in old.items():
             if slot.parameter and slot.parameter in self._parameters:
                 self._lost[slot.parameter] = path
-            if slot not in after.slots:
+            if slot not in new:
                 self._gained.pop(slot, None)
         self._lost = {p: path for p, path in self._lost.items() if p not in kept}
+
+
+def _slots(layers: Mapping[Layer, str]) -> dict[Slot, str]:
+    return {s: f"{path}.{n}" for layer, path in layers.items() for n, s in layer.slots.items()}

@@ -15,6 +15,13 @@ def is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
+def checked_count(where: str, count: int, least: int = 0) -> int:
+    if not is_integer(count) or count < least:
+        error = ValueError if is_integer(count) else TypeError
+        raise error(f"{where} must be an int from {least} up, got {count!r}")
+    return int(count)
+
+
 def as_shape(value: Any, what: str = "shape", *, least: int = 0) -> Shape:
     """`value` as a shape whose sizes are all `least` or more. An int is a 1-D shape."""
     is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)
@@ -36,3 +43,11 @@ def reshaped(shape: Shape, wanted: Any) -> Shape:
     if -1 in sizes or math.prod(sizes) != count:
         raise ValueError(f"cannot reshape {shape} to {wanted}")
     return sizes
+
+
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mila_py.compute import ElementwiseOperation, Operation
+from mila_py.tensor.naming import size_text
 from mila_py.tuning.timer import Timing, duration
 from mila_py.tuning.work import ARITHMETIC, LAUNCH, Limits, Work
 
@@ -42,7 +43,7 @@ class Verdict:
             bound, share = limits.bound(work), limits.share(work, timing.seconds)
             sentences = _measured(work, timing.seconds, limits)
         else:
-            sentences = [f"A step moves {size(work.bytes_moved)}. Nothing was timed."]
+            sentences = [f"A step moves {size_text(work.bytes_moved)}. Nothing was timed."]
             if max(work.bytes_moved, work.flops) <= _SURELY_SMALL:
                 bound = LAUNCH
                 sentences.append("That is so little that launch cost dominates on any GPU.")
@@ -54,19 +55,12 @@ class Verdict:
         return Verdict(work.bytes_moved, work.flops, bound, share, " ".join(sentences))
 
 
-def size(nbytes: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes:.0f} bytes"
-
-
 def _measured(work: Work, seconds: float, limits: Limits) -> list[str]:
     rate, bound, share = work.bytes_moved / seconds, limits.bound(work), limits.share(work, seconds)
     sentences = [
-        f"A step moves {size(work.bytes_moved)} in {duration(seconds)}: {rate / 1e9:.1f} GB/s, "
-        f"{rate / limits.bytes_per_second:.0%} of the measured bandwidth of "
-        f"{limits.bytes_per_second / 1e9:.1f} GB/s."
+        f"A step moves {size_text(work.bytes_moved)} in {duration(seconds)}: "
+        f"{rate / 1e9:.1f} GB/s, {rate / limits.bytes_per_second:.0%} of the measured bandwidth "
+        f"of {limits.bytes_per_second / 1e9:.1f} GB/s."
     ]
     if limits.flops_per_second:
         rate = work.flops / seconds

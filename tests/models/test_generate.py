@@ -5,7 +5,7 @@ import torch
 import mila_py as mila
 from mila_py import models
 from mila_py.models.generation import decoder
-from mila_py.models.generation.launches import penalize
+from mila_py.ops.sampling.between_tokens import Penalty
 from tests.models import oracle
 
 PROMPTS = [[5, 9, 2, 30, 7, 7, 11], [4], [8, 21, 6]]
@@ -110,14 +110,16 @@ def test_the_repetition_penalty_is_that_of_transformers(ctx, tmp_path, penalty):
 
 def test_the_penalty_is_applied_in_fp32(ctx, dtype):
     logits = ctx.tensor(np.random.default_rng(0).normal(size=(2, 1, 300)), dtype)
+    penalty = Penalty(ctx, logits.shape, 1.3, None)
+    penalty.start([range(0, 300, 3)] * 2)
     marks = (np.arange(600) % 3 == 0).reshape(logits.shape)
-    seen, scores = ctx.tensor(marks, "fp32"), ctx.tensor(np.full(logits.shape, np.nan))
-    penalize(logits, ctx.tensor([[299], [1]]), seen, 1.3, None, scores)
-    marks[0, 0, 299] = marks[1, 0, 1] = True
     x = logits.numpy().astype(np.float64)
-    np.testing.assert_array_equal(seen.numpy(), marks)
-    expected = np.where(marks, np.where(x < 0, x * 1.3, x / 1.3), x)
-    np.testing.assert_allclose(scores.numpy(), expected, rtol=3e-7)
+    for first, second in [(299, 1), (4, 298)]:
+        scores = penalty.scores(logits, ctx.tensor([[first], [second]]))
+        marks[0, 0, first] = marks[1, 0, second] = True
+        expected = np.where(marks, np.where(x < 0, x * 1.3, x / 1.3), x)
+        np.testing.assert_allclose(scores.numpy(), expected, rtol=3e-7)
+        scores.fill(np.nan)
 
 
 def test_the_cache_grows_under_rows_of_unequal_lengths(ctx, theirs, tmp_path, monkeypatch):

@@ -36,7 +36,8 @@ def assert_packed_is_apart(ctx, cpu, kind, recompute):
     ids, dy, documents = ctx.tensor(IDS), ctx.tensor(DY), ctx.zeros(IDS.shape, "int32")
     packed.set_documents(documents)
     packed.build(IDS.shape, recompute=recompute)
-    step = ctx.capture(lambda: (packed.forward(ids), packed.backward(ids, dy)))
+    outputs = []
+    step = ctx.capture(lambda: (outputs.append(packed.forward(ids)), packed.backward(ids, dy)))
     documents.copy_from([[0, 0, 0, 0, 0, 1, 0, 0], [0, 0, 7, 7, 7, 7, 7, 7]])
     step.replay()
 
@@ -46,7 +47,7 @@ def assert_packed_is_apart(ctx, cpu, kind, recompute):
         at = np.s_[row : row + 1, start:stop]
         logits[at] = apart.forward(x := cpu.tensor(IDS[at])).numpy()
         apart.backward(x, cpu.tensor(DY[at]))
-    pairs = (packed.output_view(IDS.shape).numpy(), logits), (gradients(packed), gradients(apart))
+    pairs = (outputs[0].numpy(), logits), (gradients(packed), gradients(apart))
     for found, expected in pairs:
         np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
 

@@ -292,7 +292,7 @@ def test_what_does_not_fit_is_named(cpu, cuda):
     for make, error, message in [
         (lambda: layer.forward(np.ones(shape)), TypeError, "x must be a mila_py.Tensor"),
         (lambda: layer.forward(cpu.ones((3, WIDTH))), ValueError, "at most the 2 rows"),
-        (lambda: layer.build(shape, seed=-1), ValueError, "seed must be at least 0"),
+        (lambda: layer.build(shape, seed=-1), ValueError, "seed must be an int from 0"),
         (lambda: layer.build(shape, recompute="no"), TypeError, "recompute must be True or"),
         (lambda: nn.Layer(linear(cpu), bias=3), TypeError, "bias must be an array, a tensor"),
         (lambda: nn.Layer(linear(cpu), bias=np.ones(3)), ValueError, r"must have shape \(8,\)"),
@@ -316,9 +316,9 @@ def test_what_does_not_fit_is_named(cpu, cuda):
 
 def test_printing_shows_the_tree():
     model = network(mila.CpuExecutionContext(threads=1))
-    assert repr(model).splitlines()[1].split() == ["Sequential", "?", "?", "0", "B"]
+    assert repr(model).splitlines()[1].split() == ["Sequential", "?", "?", "0", "bytes"]
     model.build((4, WIDTH))
     lines = [" ".join(line.split()) for line in repr(model).splitlines()]
-    assert lines[1].startswith("Sequential (4, 3) 707 ") and lines[1].endswith(" KiB")
+    assert lines[1].startswith("Sequential (4, 3) 707 ") and lines[1].endswith(" kB")
     assert lines[4].startswith("0 to 1, each: Skip (4, 8) 296 ")
     assert lines[-1].startswith("head: LinearOp (4, 3) 27 ")

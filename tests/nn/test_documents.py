@@ -15,11 +15,12 @@ def test_a_replay_reads_new_documents_and_a_new_part_takes_them(ctx):
     model.set_documents(documents := ctx.tensor([[0, 1, 1, 1]]), 2)
     model[0] = pooling("first")
     model.build(x.shape)
-    graph = ctx.capture(lambda: model.forward(x))
+    outputs = []
+    graph = ctx.capture(lambda: outputs.append(model.forward(x)))
     model.set_documents(documents, 2)
     documents.copy_from([[7, 7, 7, 2]])
     graph.replay()
-    assert model.output_view(x.shape).numpy().tolist() == [[0], [3]]
+    assert outputs[0].numpy().tolist() == [[0], [3]]
 
 
 def test_an_op_that_may_mix_them_is_refused(cpu):

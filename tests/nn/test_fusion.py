@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mila_py import RuntimeMode, nn, ops
+from mila_py.nn.describing import describe
 from mila_py.testing.tolerance import assert_close
 
 INFERENCE = {"runtime_mode": RuntimeMode.INFERENCE}
@@ -76,7 +77,8 @@ def test_the_add_the_norm_and_the_product_are_one_launch(
     product = "linear_few_rows" if dtype == "fp32" else "linear_streamed"
     assert kernels(sim, lambda: model.forward(x)) == ["activation_forward", product]
     assert_close(model.forward(x).numpy(), reference(added(wide(x)), *layers))
-    np.testing.assert_array_equal(wide(model[0].output_view(x.shape)), added(wide(x)))
+    stored = describe(model[0], x.shape).output.source.buffer.view(x.shape)
+    np.testing.assert_array_equal(wide(stored), added(wide(x)))
     assert_close(model[1:].forward(x).numpy(), reference(wide(x), *layers))
     assert_close(model[1:2].forward(x).numpy(), reference(wide(x), layers[0]))
 

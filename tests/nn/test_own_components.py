@@ -175,7 +175,7 @@ def test_what_cannot_work_is_refused_at_build(cpu):
         ([lambda s, x: x], {}, TypeError, "must return what a call in it gave"),
         ([call], {"b": tanh(cpu)}, ValueError, "never calls b"),
         ([call], {"weight": weight}, TypeError, "no op uses weight"),
-        ([call], {"_label": []}, ValueError, "uses the name _label"),
+        ([call], {"_name": []}, ValueError, "uses the name _name"),
         ([lambda s, x: s.b[0].forward(x)], {"b": [tanh(cpu), 1]}, TypeError, "hold only parts"),
         # These would happen once, and not at each step.
         ([lambda s, x: call(s, cpu.ones(SHAPE))], {}, RuntimeError, "do not run at each step"),

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from mila_py.compute.op.kinds import Rows
+from mila_py.tensor.shape import power_of_two, round_up
 
 HELD_PER_THREAD = 16  # Elements of a row that a thread keeps in registers.
 MOST_THREADS = 512
@@ -26,13 +27,9 @@ class RowLaunch(NamedTuple):
     blocks: int  # That it takes to cover every row once.
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 def _whole_warps(threads: int) -> int:
     """A row's threads must be an aligned part of one warp, or whole warps."""
-    return _power_of_two(threads) if threads <= _WARP else -(-threads // _WARP) * _WARP
+    return power_of_two(threads) if threads <= _WARP else round_up(threads, _WARP)
 
 
 def lay_out(
@@ -60,14 +57,14 @@ def lay_out(
 
 def _lay_out_strided(rows: Rows, needed: int, block_size: int, threads_per_row: int) -> RowLaunch:
     """Neighbouring threads take neighbouring rows, which is what coalesces their loads."""
-    threads = min(threads_per_row or _power_of_two(needed), MOST_THREADS)
-    widest = min(_WARP, _power_of_two(rows.total))
+    threads = min(threads_per_row or power_of_two(needed), MOST_THREADS)
+    widest = min(_WARP, power_of_two(rows.total))
     together = min(widest, MOST_THREADS // threads)
     if together < min(_SECTOR_ROWS, widest):
         # Holding such a row would waste most of every sector: a second pass costs less.
         together, threads = widest, MOST_THREADS // widest
     if not threads_per_row:  # A multiprocessor takes only so many blocks, however small.
-        threads = max(threads, min(block_size // together, _power_of_two(rows.width)))
+        threads = max(threads, min(block_size // together, power_of_two(rows.width)))
     threads = max(threads, _WARP // together)
     layout = Layout.STRIDED_HELD if threads >= needed else Layout.STRIDED_STREAMED
     return RowLaunch(layout, (together, threads), -(-rows.total // together))

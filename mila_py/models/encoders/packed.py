@@ -14,6 +14,7 @@ from mila_py.compute.runtime.recording import refuse_in_capture
 from mila_py.models.encoders.rows import Limits, Lists, Row, Rows
 from mila_py.models.encoders.tables import TokenTypeOp
 from mila_py.models.parts import Parts, copy_of, is_built_in, ops_of
+from mila_py.nn.describing import describe
 from mila_py.tensor import Shape, Tensor
 from mila_py.tensor.shape import ShapeLike, as_shape
 
@@ -64,7 +65,8 @@ class PackedEncoder(nn.Sequential):
         self.set_documents(self._documents, room[0], longest=room[1])
         super().set_lengths(self._length)
         super().build(shape, **options)
-        self._output_grad = ctx.empty_like(self.output_view(shape))
+        output = describe(self, shape).output
+        self._output_grad = ctx.empty(output.shape, output.dtype)
 
     def output_shape(self, input_shape: ShapeLike) -> Shape:
         return (as_shape(input_shape)[0], *super().output_shape((1, 1))[1:])

@@ -9,9 +9,10 @@ from mila_py.compute.checksum import checksum
 from mila_py.compute.runtime.settable import Settable
 from mila_py.models.generation import warm
 from mila_py.models.generation.keys import Keys
-from mila_py.models.generation_settings import Sampling, checked_count
+from mila_py.models.generation_settings import Sampling
 from mila_py.models.loaded import LoadedModel
 from mila_py.models.parts import Parts, Watch
+from mila_py.tensor.shape import checked_count
 
 
 class KvCache(Settable):

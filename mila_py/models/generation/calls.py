@@ -7,9 +7,10 @@ from mila_py.compute.runtime.recording import refuse_in_capture
 from mila_py.models.generation import warm
 from mila_py.models.generation.batches import batches
 from mila_py.models.generation.cache import KvCache
-from mila_py.models.generation_settings import Options, Sampling, checked_count, sampling_for
+from mila_py.models.generation_settings import Options, Sampling, sampling_for
 from mila_py.models.loaded import LoadedModel
 from mila_py.models.token_ids import checked_row
+from mila_py.tensor.shape import checked_count
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # Odd, and far from any seed that a user would try next.
 

@@ -9,11 +9,12 @@ from mila_py import ops
 from mila_py.compute import Graph, RuntimeMode, SequenceOperation
 from mila_py.models import parts
 from mila_py.models.generation.keys import Keys
-from mila_py.models.generation.launches import advance
 from mila_py.models.generation.picker import Picker
 from mila_py.models.generation_settings import Sampling
 from mila_py.models.loaded import LoadedModel
+from mila_py.ops.sampling.between_tokens import advance
 from mila_py.tensor import DeviceType, Tensor
+from mila_py.tensor.shape import power_of_two, round_up
 
 _CPU, _CUDA, _INFERENCE = DeviceType.CPU, DeviceType.CUDA, RuntimeMode.INFERENCE
 # These count the tokens of all rows together.
@@ -141,11 +142,11 @@ class Decoder:
         """Store the tokens from `first` on. Of a row that ends here, keep the last hidden state."""
         pieces = [row[first : first + self._widest] for row in rows]
         lengths = [len(piece) for piece in pieces]
-        width = _round_up(lengths[0], max(1, _PIECE_STEP[self._device] // self.batch))
-        width = min(width, _power_of_two(lengths[0]), self._widest)
+        width = round_up(lengths[0], max(1, _PIECE_STEP[self._device] // self.batch))
+        width = min(width, power_of_two(lengths[0]), self._widest)
         # Rows that have been read to their end are left out, a quarter of the batch at a time.
         quarter = self.batch if self._has_users_cache else -(-self.batch // 4)
-        height = min(self.batch, _round_up(sum(map(bool, lengths)), quarter))
+        height = min(self.batch, round_up(sum(map(bool, lengths)), quarter))
         ids, padded = self._ids[: height * width], np.zeros((height, width), np.int32)
         for n, piece in enumerate(pieces[:height]):
             padded[n, : len(piece)] = piece
@@ -187,7 +188,7 @@ class Decoder:
 
     def _build(self, tokens: int) -> None:
         """Make the buffers wide enough to read this many tokens a row."""
-        width = min(_power_of_two(max(tokens, _CACHE_STEP // self.batch)), self._widest)
+        width = min(power_of_two(max(tokens, _CACHE_STEP // self.batch)), self._widest)
         if width > self._width:
             self._graphs, self._width, self._capacity = {}, 0, 0
             length = self._limit if self._has_users_cache else 1  # Attention's gives way to `keys`.
@@ -201,16 +202,8 @@ class Decoder:
             return
         length, step = self.keys.length, max(1, _CACHE_STEP // self.batch)
         if tokens > length:
-            length = _round_up(min(self._most, max(tokens + step // 2, 2 * length)), step)
+            length = round_up(min(self._most, max(tokens + step // 2, 2 * length)), step)
         self._graphs, self._capacity = {}, 0  # The graphs would keep every layer's old cache alive.
         self.keys.lend(self._attention, min(length, self._limit), self._widest)
         self._bytes = sum(map(parts.bytes_beside_weights, (self._body, self._head)))
         self._capacity = self.keys.length
-
-
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -1,15 +1,13 @@
 """From a step's logits to its tokens: the penalty and bans, the draw, and the way to the host."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from mila_py import ops
 from mila_py.compute import BuildContext, Graph, RuntimeMode
 from mila_py.compute.cuda.mailbox import Mailbox
-from mila_py.models.generation.launches import penalize
 from mila_py.models.generation_settings import Sampling
+from mila_py.ops.sampling.between_tokens import Penalty
 from mila_py.tensor import Tensor
 
 
@@ -27,17 +25,14 @@ class Picker:
     ) -> None:
         ctx: Any = logits.context
         self._tokens, self._sampling = tokens, sampling
-        # As in transformers, penalised logits are FP32 whatever the model's are.
-        is_plain = sampling.repetition_penalty == 1 and not any(sampling.bans)
-        self._seen = None if is_plain else ctx.empty(logits.shape)
-        self._bias = ctx.empty(logits.shape) if any(sampling.bans) else None
-        self._scores = None if is_plain else ctx.empty(logits.shape)
-        self._op = op = ops.SamplingOp(ctx, sampling.config, (self._scores or logits).dtype)
+        self._penalty, factor, bans = None, sampling.repetition_penalty, sampling.bans
+        if factor != 1 or any(bans):
+            self._penalty = Penalty(ctx, logits.shape, factor, bans.always if any(bans) else None)
+        self._op = op = ops.SamplingOp(ctx, sampling.config, (self._penalty or logits).dtype)
         op.build(BuildContext(logits.shape, RuntimeMode.INFERENCE))
-        copies = filter(None, (self._seen, self._bias, self._scores))
-        self.memory_size = op.state_memory_size + sum(copy.nbytes for copy in copies)
+        self.memory_size = op.state_memory_size + (self._penalty.nbytes if self._penalty else 0)
         self._graphs: dict[tuple[int, int], Graph] = {}  # By the logits' address and size.
-        self.runs_ahead = may_run_ahead and not sampling.bans.read_the_text
+        self.runs_ahead = may_run_ahead and not bans.read_the_text
         error = op.not_finite, op.not_finite_message
         self._mailbox = Mailbox(tokens, *error) if self.runs_ahead else None
 
@@ -48,21 +43,20 @@ class Picker:
         """Get ready to pick what follows these rows, as draw number `drawn` from this seed."""
         self.rows, self.going = list(map(list, rows)), list(range(len(rows)))
         self.seed, self.drawn, self.unread = seed, drawn, 0  # `drawn` counts those read.
-        self._banned: list[set[int] | None] = [None] * len(rows)
         if self._mailbox:
             self._mailbox.posted.clear()
         if self._sampling.config.temperature:
-            state = self._op.persistent_state()
-            for name, number in (("seed", seed), ("counter", drawn)):
-                state[name].copy_from(np.array([number], "<u8").view("<i4"))
-        if self._seen:
-            for n, row in enumerate(rows):
-                _mark(self._seen[n : n + 1], row, 1)
+            self._op.seek(seed, drawn)
+        if self._penalty:
+            self._penalty.start(rows)
         self._tokens[: len(rows)].copy_from([row[-1:] for row in rows])
 
     def pick(self, logits: Tensor) -> None:
-        if self._bias:
-            self._ban(self._bias)
+        bans, drawn = self._sampling.bans, self.drawn + self.unread
+        if self._penalty and any(bans):
+            for n in self.going:
+                row = self.rows[n]
+                self._penalty.ban(n, bans.after(row, len(row) + self.unread, drawn))
         if (key := (logits.address, logits.size)) not in self._graphs:
             self._graphs[key] = self._op.context.capture(lambda: self._launch(logits))
         self._graphs[key].replay()
@@ -77,28 +71,9 @@ class Picker:
         found = [tokens[n] for n in self.going]
         for n in self.going:
             self.rows[n].append(tokens[n])
-        if not self._sampling.stops.isdisjoint(found):
-            self.going = [n for n in self.going if tokens[n] not in self._sampling.stops]
+        self.going = [n for n in self.going if tokens[n] not in self._sampling.stops]
         return found
 
     def _launch(self, logits: Tensor) -> None:
-        tokens, scores = self._tokens[: len(self.rows)], logits
-        if self._seen and self._scores:
-            scores, penalty = self._scores[: len(self.rows)], self._sampling.repetition_penalty
-            penalize(logits, tokens, self._seen, penalty, self._bias, scores)
-        self._op.forward(scores, tokens)
-
-    def _ban(self, bias: Tensor) -> None:
-        bans, drawn = self._sampling.bans, self.drawn + self.unread
-        for n in self.going:
-            row = self.rows[n]
-            if (banned := bans.after(row, len(row) + self.unread, drawn)) != self._banned[n]:
-                _mark(bias[n : n + 1], bans.always | banned, -np.inf)
-                self._banned[n] = banned
-
-
-def _mark(row: Tensor, ids: Iterable[int], value: float) -> None:
-    """Zeros, with `value` at these ids. One that is outside the vocabulary is never drawn."""
-    values = np.zeros(row.size, np.float32)
-    values[[id for id in ids if 0 <= id < values.size]] = value
-    row.copy_from(values.reshape(row.shape))
+        tokens = self._tokens[: len(self.rows)]
+        self._op.forward(self._penalty.scores(logits, tokens) if self._penalty else logits, tokens)

@@ -37,6 +37,10 @@ def take_draw(context: Any, following: Tensor | None, draw: Tensor) -> None:
         context.kernel(philox_cpu.take_draw).launch(1, following, draw)
 
 
+def _words(seed: int, number: int) -> NDArray[np.int32]:
+    return np.array([seed, number], "<u8").view("<i4")
+
+
 class DrawingOperation(Operation[Config]):
     """Each training forward takes the next `DRAW` into its state, where backward finds it.
 
@@ -49,6 +53,11 @@ class DrawingOperation(Operation[Config]):
         """Two 64-bit numbers, each as its low and its high word."""
         return {"seed": self._next[:2], "counter": self._next[2:]} if self._next else {}
 
+    def seek(self, seed: int, number: int) -> None:
+        """Make the next draw the one of this number from this seed."""
+        if self._next:
+            self._next.copy_from(_words(seed, number))
+
     def _start_draws(self, seed: int | None) -> None:
         """For `__init__`. With no `seed`, take the context's next one."""
         self._seed = seed
@@ -56,7 +65,7 @@ class DrawingOperation(Operation[Config]):
 
     def _first_draw(self) -> NDArray[np.int32]:
         seed = self.context.next_seed() if self._seed is None else self._seed
-        return np.array([seed, 0], "<u8").view("<i4")
+        return _words(seed, 0)
 
     def _next_draw(self) -> tuple[int, int] | None:
         """For a reference: the next forward's number and seed, or None if it drops nothing."""

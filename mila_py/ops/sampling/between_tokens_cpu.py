@@ -1,4 +1,4 @@
-"""What happens between two steps of generation. launches.py says what each kernel is for."""
+"""What happens between two steps of generation. between_tokens.py says what each is for."""
 
 from mila_py.compute.cpu.language import LANES, Span, cpu_kernel, load, store, where
 

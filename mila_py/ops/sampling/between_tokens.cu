@@ -1,4 +1,4 @@
-// What happens between two steps of generation. launches.py says what each kernel is for.
+// What happens between two steps of generation. between_tokens.py says what each kernel is for.
 #include "elementwise.cuh"
 
 __global__ void advance(int rows, int* positions) {
