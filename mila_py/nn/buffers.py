@@ -114,7 +114,7 @@ def has_clash(steps: Sequence[Step], result: Value | None) -> bool:
         if any(map(is_lost, step.reads)):
             return True
         if step.node.trains and step.is_tied and step.op.state_specs(step.shape):
-            cache = step.node.cache_owner or step.op
+            cache = step.node.shared_cache or step.node
             contents = step.node, [written.get(x.source) for x in step.inputs]
             if step.output_grad and held[cache] != contents:
                 return True

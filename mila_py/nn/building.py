@@ -68,7 +68,7 @@ def _build_steps(
 
 
 def _build_ops(steps: list[Step], options: BuildContext) -> None:
-    states: dict[object, object] = {}
+    states: dict[object, tuple[object, object]] = {}
     taken: Counter[object] = Counter()
     for step in steps:
         node, op, shape = step.node, step.op, step.shape
@@ -82,5 +82,6 @@ def _build_ops(steps: list[Step], options: BuildContext) -> None:
         if step.block and not op.cheap_to_repeat and step.is_tied:
             kind = type(op), tuple(op.state_specs(shape))
             taken[step.block, kind] += 1
-            node.cache_owner = states.setdefault((kind, taken[step.block, kind]), op)
-            op.share_state_of(node.cache_owner)
+            key = kind, taken[step.block, kind]
+            owner, node.shared_cache = states.setdefault(key, (op, object()))
+            op.share_state_of(owner)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 from mila_py.compute import BuildContext, ExecutionContext, Operation, RuntimeMode, TrainingMode
-from mila_py.compute.documents.__init__ import Documents
+from mila_py.compute.documents import Documents
 from mila_py.compute.op.sequence import documents_for
 from mila_py.compute.op.tensor_checks import check_tensor
 from mila_py.compute.runtime.settable import Settable
@@ -75,6 +75,8 @@ class Component(Settable):
     @property
     def is_built(self) -> bool:
         """True if `forward` can be called."""
+        if self._is_layer or active_tracer():  # A trace would start another, without end.
+            return self._built_for is not None
         try:
             program_of(self, self._name, self.built_shape)
         except (RuntimeError, TypeError, ValueError):  # Whatever `forward` would raise.
@@ -257,7 +259,7 @@ class Component(Settable):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _NOT_CALLED_FROM_OUTSIDE and not active_tracer():
             raise AttributeError(
-                f"{self._name}.{name} cannot be set, since an enclosing component would not call it"
+                f"{type_name(self)}.{name} cannot be set, since a parent would not call it"
             )
         if not self._is_own or active_tracer():
             return super().__setattr__(name, value)

@@ -54,7 +54,7 @@ def describe(component: Component, shape: Shape, where: str = "describe") -> Des
 class Tracer:
     """Checks the calls of a component's parts at every depth, and writes down their ops' steps.
 
-    If it `is_call`, the shape must fit what the parts were built for.
+    If it `is_call`, the parts must be built, and the shape must fit what they were built for.
     Its dicts know a component by its `id`, since a user's may be a dataclass.
     """
 
@@ -116,6 +116,8 @@ class Tracer:
                 f"{self.here}: {name} is called twice; to use the same parameters twice, "
                 f"keep {name}.share() as another part"
             )
+        if self._is_call:
+            part._require_built()
         call = self.forwards[id(part)] = PartCall(name, inputs, None, (), part)
         self._enter(call)
         call.results = [part._describe_forward(self, *inputs)]

@@ -104,10 +104,6 @@ class Layer(Component):
         return op
 
     @property
-    def is_built(self) -> bool:
-        return self._built_for is not None
-
-    @property
     def slots(self) -> Mapping[str, Slot]:
         """Where each of the op's parameters is or will be."""
         return self._node.slots

@@ -136,21 +136,21 @@ class Program:
     """A built component's calls for one input shape."""
 
     def __init__(self, component: Component, where: str, shape: Shape) -> None:
-        parts = [part for _, part in walk(component)]
-        for part in reversed(parts):  # A layer can say more than what encloses it.
+        for part in (*component.named_layers().values(), component):  # A layer can say more.
             part._require_built()
-        self._calls = calls = Tracer(component, where, is_call=True).describe(shape)
+        tracer = Tracer(component, where, is_call=True)
+        self._calls = calls = tracer.describe(shape)
         self._context, self._name = component.context, component._name
-        backward = with_repeats(calls.forward, calls.backward)
         _require_plan(where, calls.forward, calls.output)
-        _require_plan(where, [*calls.forward, *backward], calls.input_grad)
         fused = fuse(calls.forward, calls.output)
         self._forward = Pass(f"{self._name}.forward", calls.forward, fused, calls.output)
         self._backward_passes: dict[bool, Any] = {}
         self._needed = {source for step in calls.backward for source in step.reads}
-        constants = [x.tensor for s in (*calls.forward, *backward) for x in s.given if x.tensor]
-        self._own = [(weakref.ref(part), _kept(part, constants)) for part in parts if part._is_own]
-        self._steps = [step for step in (*calls.forward, *calls.backward) if not step.output_grad]
+        steps = [*calls.forward, *calls.backward]
+        constants = [x.tensor for step in steps for x in step.given if x.tensor]
+        own = [tracer.forwards[key].part for key in tracer.subjects]
+        self._own = [(weakref.ref(part), _kept(part, constants)) for part in own]
+        self._steps = [step for step in steps if not step.output_grad]
         self._ops = [step.op for step in self._steps]
         self._settings, self._epoch = self._find_settings(), sum(map(_EPOCH, self._ops))
         self._records: dict[Step, Record] = {}

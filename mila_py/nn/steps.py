@@ -25,7 +25,7 @@ class Node:
     buffers: dict[int | str, Any] = field(default_factory=dict)  # By `Source.which`.
     # If it repeats: each tensor that forward advances, and room for two values of it.
     advancing: Sequence[tuple[Tensor, Tensor, Tensor]] = ()
-    cache_owner: object = None  # The op whose memory holds what this one caches.
+    shared_cache: object = None  # The same for all nodes whose ops cache in the same memory.
     last_forward: Stamp = field(default_factory=Stamp)
     moment: Moment = field(default_factory=Moment)
 

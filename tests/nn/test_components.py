@@ -49,6 +49,15 @@ def test_built_parts_in_another_arrangement_must_be_built_again(cpu, mode):
     assert_matches_autograd(other)
 
 
+def test_a_head_trains_on_a_base_that_was_built_for_inference(cpu):
+    base, head = nn.Sequential(*(linear(cpu) for _ in range(4))), nn.Layer(linear(cpu))
+    base.build((5, WIDTH), runtime_mode=RuntimeMode.INFERENCE)
+    head.build((5, WIDTH))
+    for parameter in base.parameters().values():
+        parameter.trainable = False
+    assert_matches_autograd(nn.Sequential(base, head), input_grad=False)
+
+
 def test_a_residual_network_on_each_device(ctx):
     model = network(ctx)
     model.build((7, WIDTH))

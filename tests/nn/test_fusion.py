@@ -113,6 +113,18 @@ def test_a_product_may_take_the_buffer_of_the_norms_input(cuda):
     assert_close(model.forward(x).numpy(), reference(added(wide(x)), *layers))
 
 
+def test_a_launch_whose_output_is_its_input_is_done_apart(cuda, sim):
+    (_, first), (norm, last), x = pair(cuda, 32, 32), pair(cuda, 32, 32), noise(cuda, 2, 32)
+    relus = [ops.ActivationOp(cuda, ops.ActivationConfig("relu")) for _ in range(3)]
+    # Only two buffers take turns, so both linear layers write to the same.
+    nn.Sequential(first, norm, *relus[:2], last, relus[2]).build(x.shape, **INFERENCE)
+    whole, rest = nn.Sequential(first, norm, last), nn.Sequential(norm, last)
+    assert len(kernels(sim, lambda: rest.forward(x))) == 1
+    for call in (lambda: whole.forward(x), lambda: rest.forward(first.forward(x))):
+        assert len(kernels(sim, call)) == 3
+        assert_close(call().numpy(), reference(wide(x), *whole))
+
+
 def test_a_linear_layer_that_does_more_still_gets_the_norms_output(cuda):
     class Watched(type(ops.LinearOp(cuda, ops.LinearConfig(1, 1)))):
         def _forward(self, input, output, state):

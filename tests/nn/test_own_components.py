@@ -28,7 +28,8 @@ def network(ctx):
 
 
 def own(forward, backward=None, **parts):
-    methods = {"forward": forward} | ({"backward": backward} if backward else {})
+    given = {"forward": forward, "backward": backward}
+    methods = {name: method for name, method in given.items() if method}
     component = type("Own", (nn.Component,), methods)()
     for name, part in parts.items():
         setattr(component, name, part)
@@ -258,6 +259,46 @@ def test_a_tensor_in_a_container_never_goes_stale(cpu, captured):
     assert model.forward(x).numpy().all()
     with pytest.raises(RuntimeError, match="another tensor since the capture"):
         graph.replay()
+
+
+def test_a_result_that_a_later_call_would_overwrite_is_refused(cpu):
+    def forward(self, x):
+        hidden = self.a.forward(x)
+        last = self.d.forward(self.c.forward(self.b.forward(hidden)))
+        return hidden if self.gives_hidden else last
+
+    model = own(forward, **{name: tanh(cpu) for name in "abcd"}, gives_hidden=False)
+    model.build(SHAPE, runtime_mode=RuntimeMode.INFERENCE)
+    model.gives_hidden = True
+    with pytest.raises(RuntimeError, match="another arrangement; call build"):
+        model.forward(cpu.ones(SHAPE))
+
+
+def test_it_may_call_the_parts_of_a_part_that_it_never_calls(cpu):
+    def in_torch(self, x, call):
+        return call(self.skip.part, call(self.holder.a, x))
+
+    def forward(self, x):
+        return in_torch(self, x, lambda part, x: part.forward(x))
+
+    model = own(forward, holder=own(None, a=linear(cpu)), skip=nn.Skip(linear(cpu)))
+    type(model).in_torch = in_torch
+    model.build(SHAPE, runtime_mode=RuntimeMode.INFERENCE)
+    assert_matches_autograd(model)
+    x = cpu.ones(SHAPE)
+    cpu.capture(lambda: model.forward(x)).replay()
+
+
+def test_its_forward_may_ask_whether_it_is_built(cpu):
+    def forward(self, x):
+        answers.append(self.is_built)
+        return self.a.forward(x)
+
+    model, answers = own(forward, a=linear(cpu)), []
+    model.build(SHAPE)
+    answers.clear()
+    model.forward(cpu.ones(SHAPE))
+    assert answers == [True]
 
 
 def test_it_may_be_a_dataclass_and_a_deleted_part_is_not_run(cpu):

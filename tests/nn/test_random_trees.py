@@ -138,12 +138,13 @@ def test_built_parts_in_any_other_arrangement_are_right_or_refused(cpu, mode):
         chosen = rng.sample(names, min(len(names), 5))
         other = nn.Sequential(*(model[name] for name in chosen if not is_within(name, chosen)))
         for component in (other, model):
-            outcomes.append(component.is_built)
-            if component.is_built:
+            try:
                 assert_matches_autograd(component)
-            else:
-                with pytest.raises(RuntimeError, match="another arrangement"):
-                    component.forward(cpu.ones((7, WIDTH)))
+                outcomes.append(True)
+            except RuntimeError as error:
+                refused = "backward" if component.is_built else "forward"
+                assert f"{refused}: its parts were last built in another arrangement" in str(error)
+                outcomes.append(False)
             other.build((7, WIDTH), runtime_mode=mode)
     assert 3 < sum(outcomes) < len(outcomes) - 3
 

@@ -149,3 +149,28 @@ def test_a_part_that_was_built_again_alone_is_refused_before_any_gradient_change
     with pytest.raises(RuntimeError, match="another arrangement; call build"):
         model.backward(x, model.forward(x))
     assert not any(parameter.grad.numpy().any() for parameter in model.parameters().values())
+
+
+def test_the_first_block_may_be_built_again_alone(cpu):
+    """The other blocks' attention still shares the cache that its attention had."""
+    model, ids, results = llama(cpu, 3), cpu.tensor([[3, 1, 4, 1, 5]]), []
+    model.build(ids.shape, recompute="blocks")
+    for _ in range(2):
+        model.zero_gradients()
+        model.backward(ids, model.forward(ids))
+        results.append([parameter.grad.numpy() for parameter in model.parameters().values()])
+        model["blocks.0"].build((*ids.shape, 16))
+    np.testing.assert_equal(*results)
+
+
+def test_parts_that_would_need_their_shared_cache_at_once_are_refused(cpu):
+    def part(width):  # The widths differ, so that only the cache is shared.
+        attention = ops.AttentionOp(cpu, ops.AttentionConfig(1, width))
+        return nn.Sequential(linear(cpu, 8, 3 * width), attention, linear(cpu, width, 8))
+
+    parts, x = [part(4), part(6)], cpu.ones((1, 5, 8))
+    nn.Sequential(*map(nn.Skip, parts)).build(x.shape, recompute="blocks")
+    other = nn.Sequential(*parts)
+    other.forward(x)
+    with pytest.raises(RuntimeError, match="another arrangement; call build"):
+        other.backward(x, x)
