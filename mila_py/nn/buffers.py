@@ -109,11 +109,11 @@ def has_clash(steps: Sequence[Step], result: Value | None) -> bool:
         return source in written and held[source.buffer] != source
 
     for step in steps:
-        for source in filter(lambda source: source.buffer, step.writes):
+        for source in step.writes:
             held[source.buffer], written[source] = source, step
         if any(map(is_lost, step.reads)):
             return True
-        if step.node.trains and step.is_tied and step.op.state_specs(step.shape):
+        if step.is_tied and step.op.state_specs(step.shape):
             cache = step.node.shared_cache or step.node
             contents = step.node, [written.get(x.source) for x in step.inputs]
             if step.output_grad and held[cache] != contents:

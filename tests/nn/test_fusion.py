@@ -149,3 +149,17 @@ def test_a_graph_notices_that_either_layer_was_built_again(cuda, position):
     model[position].build(x.shape, **INFERENCE)
     with pytest.raises(RuntimeError, match="rebuilt or rebound"):
         graph.replay()
+
+
+def test_a_norm_whose_buffer_holds_a_term_does_not_do_the_add(cuda, sim):
+    (norm, _), add, x = pair(cuda, 8), skip(cuda), noise(cuda, 2, 8)
+    model, expected = nn.Sequential(add, norm), reference(added(wide(x)), norm)
+    model.build(x.shape, **INFERENCE)
+    assert len(kernels(sim, lambda: model.forward(x))) == 2
+    assert len(kernels(sim, lambda: model.forward(model.forward(x)))) == 2 + 3
+
+    relus = [ops.ActivationOp(cuda, ops.ActivationConfig("relu")) for _ in range(3)]
+    # Only two buffers take turns, so the norm writes to that of the add's second term.
+    nn.Sequential(add, *relus[:2], norm, relus[2]).build(x.shape, **INFERENCE)
+    assert len(kernels(sim, lambda: model.forward(x))) == 3
+    assert_close(model.forward(x).numpy(), expected)

@@ -6,7 +6,7 @@ import pytest
 import mila_py as mila
 from mila_py import models, nn, ops
 from mila_py.optim import SGD
-from tests.nn.networks import linear, norm, tanh
+from tests.nn.networks import add, linear, norm, tanh
 
 
 def llama(ctx, layers, width=16, dtype="fp32", **config):
@@ -163,14 +163,41 @@ def test_the_first_block_may_be_built_again_alone(cpu):
     np.testing.assert_equal(*results)
 
 
-def test_parts_that_would_need_their_shared_cache_at_once_are_refused(cpu):
-    def part(width):  # The widths differ, so that only the cache is shared.
-        attention = ops.AttentionOp(cpu, ops.AttentionConfig(1, width))
-        return nn.Sequential(linear(cpu, 8, 3 * width), attention, linear(cpu, width, 8))
+def test_ops_that_would_need_their_shared_cache_at_once_are_refused(cpu):
+    class Parallel(nn.Component):
+        def __init__(self):
+            self.a, self.b = (ops.AttentionOp(cpu, ops.AttentionConfig(1, 4)) for _ in range(2))
+            self.out, self.add = linear(cpu, 4, 12), add(cpu)
 
-    parts, x = [part(4), part(6)], cpu.ones((1, 5, 8))
+        def forward(self, x):
+            self.a.forward(x)
+            self.hidden = self.b.forward(x)
+            return self.out.forward(self.hidden)
+
+        def backward(self, x, output_grad):
+            grad = self.out.backward(self.hidden, output_grad)  # Which repeats b.
+            return self.add.forward(self.a.backward(x, grad), self.b.backward(x, grad))
+
+    model, x = Parallel(), cpu.ones((1, 5, 12))
+    model.build(x.shape)
+    parts = nn.Sequential(model.a, linear(cpu, 4, 12)), nn.Sequential(model.b, model.out)
     nn.Sequential(*map(nn.Skip, parts)).build(x.shape, recompute="blocks")
-    other = nn.Sequential(*parts)
-    other.forward(x)
+    model.forward(x)
     with pytest.raises(RuntimeError, match="another arrangement; call build"):
-        other.backward(x, x)
+        model.backward(x, x)
+
+
+def test_a_user_s_op_that_caches_nothing_may_be_built_again_alone(cpu):
+    class Square(mila.compute.ArrayOperation):
+        def array_forward(self, xp, x):
+            return x * x
+
+        def array_backward(self, xp, x, output_grad):
+            return 2 * x * output_grad
+
+    middle, x = nn.Layer(Square(cpu)), cpu.ones((5, 8))
+    model = nn.Skip(nn.Sequential(linear(cpu), middle, linear(cpu)))
+    model.build(x.shape, recompute="blocks")
+    expected = model.backward(x, model.forward(x)).numpy()
+    middle.build(x.shape)
+    np.testing.assert_equal(model.backward(x, model.forward(x)).numpy(), expected)
