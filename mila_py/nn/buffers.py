@@ -1,7 +1,5 @@
 """The memory that steps write their results to, and how they take turns with it."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,7 +52,8 @@ def plan_buffers(calls: Description, kept: set[Source], matches: Sequence[Match]
     forward, backward = calls.forward, with_repeats(calls.forward, calls.backward)
     steps, input_grad = [*forward, *backward], calls.input_grad
     read_later = {source for step in backward for source in step.reads}
-    kept = kept | {s for step in forward if not step.node.repeats for s in step.writes & read_later}
+    made_once = {source for step in forward if not step.node.repeats for source in step.writes}
+    kept = kept | (made_once & read_later)
     live: dict[Source, set[int]] = defaultdict(set)
     since: dict[Source, int] = {}
     blocks: dict[int | None, list[int]] = defaultdict(list)

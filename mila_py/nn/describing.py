@@ -169,7 +169,8 @@ class Tracer:
     # What the kinds of component describe themselves with
 
     def op_forward(self, node: Node, *inputs: Value, into: Source | None = None) -> Value:
-        op, shape, name = node.op, inputs[0].shape, self._path or self._open[-1].part._name
+        op, shape = node.op, inputs[0].shape
+        name = self._path or self._open[-1].part._name
         if not self._is_call:
             op.check_input(self.here, shape, node.values())
         elif op.is_built:

@@ -24,7 +24,8 @@ def needed_steps(where: str, calls: Description, wanted: bool) -> list[Step]:
     for node, which in used - {INPUT, OUTPUT_GRAD}:
         if node is None and isinstance(which, str):  # No step writes it, and this says why.
             raise RuntimeError(f"{where}: {which}")
-    reached, learning = {s.node for s in steps if s.output_grad}, {INPUT} if wanted else set()
+    reached = {step.node for step in steps if step.output_grad}
+    learning = {INPUT} if wanted else set()
     for step in (*calls.forward, *calls.backward):
         if step.node.learns and step.node not in reached:
             raise RuntimeError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -100,8 +100,7 @@ class Layer(Component):
     @property
     def op(self) -> UnaryOperation:
         """The op. To freeze it is to freeze the layer's parameters."""
-        op: UnaryOperation = self._node.op
-        return op
+        return cast(UnaryOperation, self._node.op)
 
     @property
     def slots(self) -> Mapping[str, Slot]:

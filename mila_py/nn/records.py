@@ -4,8 +4,6 @@ Each node keeps a record of its last forward. A backward is right if every node 
 that it is given again, no earlier node has run since, and nothing that it reads has been written.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,20 +39,21 @@ def record_of(
     inputs = identities([tensors[x] for x in step.inputs])
     if old and (old.epoch, old.inputs) == (op.call_epoch, inputs):
         return old
-    # An input that is computed again may change, but not what it is computed from.
-    watched = [
-        None
-        if (x.source.node and x.source.node.repeats) or not (node.repeats or x.source in needed)
-        else tensors[x]
-        for x in step.inputs
-    ]
+
+    def is_watched(source: Source) -> bool:
+        """An input that is computed again may change, but not what it is computed from."""
+        is_repeated = source.node and source.node.repeats
+        return not is_repeated and (node.repeats or source in needed)
+
+    watched = [tensors[x] if is_watched(x.source) else None for x in step.inputs]
     reads = Reads(node.moment, named_reads(op, watched)) if node.trains else None
     return Record(op.call_epoch, inputs, op.is_eval_mode, op.side_inputs, reads)
 
 
 def note_forward(records: Mapping[Step, Record], step: Step) -> None:
     node = step.node
-    last, write = (node.moment, records[step], node.op.last_forward), node.buffers[0].last_write
+    last = node.moment, records[step], node.op.last_forward
+    write = node.buffers[0].last_write
     if recording := active_recording():
         recording.set_stamp(node.last_forward, last)
         recording.set_stamp(write, last)
@@ -81,9 +80,8 @@ def require_own_forward(
         if is_read and (reads := node.last_forward.value[1].reads):
             reads.check(where)
         return
-    if node.last_forward not in recording.stamps and not recording.stamps.keys().isdisjoint(
-        writers
-    ):
+    captured = recording.stamps.keys()
+    if node.last_forward not in captured and not captured.isdisjoint(writers):
         raise _stale(where)
     recording.require(node.last_forward, partial(_check, where, node, given, writers, runs))
     if is_read and given.reads:

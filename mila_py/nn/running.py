@@ -212,7 +212,8 @@ class Program:
                 f"{where}: {resting[0].operation_type} is in eval mode; "
                 "call set_training_mode(TrainingMode.NORMAL) before forward"
             )
-        result, steps = calls.input_grad if wanted else None, with_repeats(calls.forward, needed)
+        result = calls.input_grad if wanted else None
+        steps = with_repeats(calls.forward, needed)
         _require_plan(where, [*calls.forward, *steps], result)
         running = {step.node for step in steps}
         reread = {source for step in needed if not step.output_grad for source in step.reads}

@@ -25,7 +25,8 @@ class Picker:
     ) -> None:
         ctx: Any = logits.context
         self._tokens, self._sampling = tokens, sampling
-        self._penalty, factor, bans = None, sampling.repetition_penalty, sampling.bans
+        factor, bans = sampling.repetition_penalty, sampling.bans
+        self._penalty = None
         if factor != 1 or any(bans):
             self._penalty = Penalty(ctx, logits.shape, factor, bans.always if any(bans) else None)
         self._op = op = ops.SamplingOp(ctx, sampling.config, (self._penalty or logits).dtype)
