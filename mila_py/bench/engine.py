@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
-from mila_py.bench import memory, pytorch, solo
+from mila_py.bench import floors, memory, pytorch, solo
 from mila_py.bench.result import Result, first_line
 from mila_py.bench.workload import GRAPH, OURS, Contest, Workload
 from mila_py.compute import CudaExecutionContext, ExecutionContext
@@ -15,14 +16,26 @@ from mila_py.tuning.timer import check_seconds, clock_for, measure, tells_time
 from mila_py.tuning.work import Work
 
 _ATTEMPTS = 8  # At a timing that is noisy. On a shared host, noise lasts for seconds.
+# On such a host, two quiet timings of a row differ by this much. One cannot judge a nearer floor.
+_CLEAR_MARGIN = 1.15
+_MOST_TIMINGS, _PATIENCE_SECONDS = 9, 90
 
 
 def run(
-    context: ExecutionContext, workload: Workload, *, seconds: float = 0.2, peers: bool = True
+    context: ExecutionContext,
+    workload: Workload,
+    *,
+    seconds: float = 0.2,
+    peers: bool = True,
+    strict: bool = False,
 ) -> Iterator[Result]:
-    """A result for each of the workload's passes, each contender timed for at least `seconds`."""
+    """A result for each of the workload's passes, each contender timed for at least `seconds`.
+
+    If `strict`, a result that is near a floor, or below it, is the median of several.
+    """
     check_seconds("run: seconds", seconds)
     torch = pytorch.load(context) if peers else None
+    settle = _median_near_a_floor if strict else _quiet
     with contextlib.ExitStack() as stack:
         if torch:
             stack.enter_context(pytorch.beside(torch, context))
@@ -35,9 +48,11 @@ def run(
                     yield contest
                 elif isinstance(contest, solo.SoloContest):
                     yield solo.hold(context, workload.label, contest, seconds)
-                else:
+                elif isinstance(contest, Contest):
                     contest = contest if peers else dataclasses.replace(contest, peers=())
-                    yield _hold(context, workload.label, contest, seconds)
+                    yield settle(_timer(context, workload.label, contest, seconds))
+                else:
+                    yield settle(contest)
         except AssertionError as error:
             yield Result(workload.label, "", rejected={OURS: str(error)})
         except Exception as error:  # Which need not end a long run.
@@ -46,7 +61,26 @@ def run(
             yield Result(workload.label, "", rejected=failure, not_run=why)
 
 
-def _hold(context: ExecutionContext, label: str, contest: Contest, seconds: float) -> Result:
+def _quiet(timer: Callable[[], Result]) -> Result:
+    for _ in range(_ATTEMPTS):
+        if not (result := timer()).any_noise:
+            break
+    return result
+
+
+def _median_near_a_floor(timer: Callable[[], Result]) -> Result:
+    """A narrow pass is repeated as a miss is. Of an even number, the worse middle one counts."""
+    deadline, results = time.monotonic() + _PATIENCE_SECONDS, [_quiet(timer)]
+    if floors.margin(results[0]) < _CLEAR_MARGIN:
+        while len(results) < 3 or (len(results) < _MOST_TIMINGS and time.monotonic() < deadline):
+            results.append(_quiet(timer))
+    return sorted(results, key=floors.margin)[(len(results) - 1) // 2]
+
+
+def _timer(
+    context: ExecutionContext, label: str, contest: Contest, seconds: float
+) -> Callable[[], Result]:
+    """Prepares the contenders. Each call of what it gives then times them all."""
     contenders, gauges, rejected = {OURS: contest.calls}, {OURS: contest.peak}, {}
     for peer in contest.peers:
         name = f"{peer.mode} {peer.form}"
@@ -69,11 +103,11 @@ def _hold(context: ExecutionContext, label: str, contest: Contest, seconds: floa
     yardsticks = Yardsticks(context, work) if counted and tells_time(clock) else None
     if yardsticks:
         contenders |= yardsticks.contenders
-    for _ in range(_ATTEMPTS):
+
+    def timer() -> Result:
         timings = measure(clock, contenders, seconds, used=used)
         limits = yardsticks.limits(timings) if yardsticks else None
         figures = timings, rejected, peaks, counted, limits
-        result = Result(label, contest.passes, *figures, checked=checked)
-        if not result.any_noise:
-            break
-    return result
+        return Result(label, contest.passes, *figures, checked=checked)
+
+    return timer

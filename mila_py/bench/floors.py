@@ -1,5 +1,6 @@
 """The least speed that the CPU ops must have, against PyTorch with its page faults removed."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -95,8 +96,15 @@ class Verdict(NamedTuple):
             return NOISY if self.noisy else "not measured"
         if self.figure >= self.floor:
             return "met"
+        return AT_LIMIT if self.margin >= 1 else "missed"
+
+    @property
+    def margin(self) -> float:
+        """How many times over it is met, in either way. 0 if it is too noisy to tell."""
+        if self.figure is None:
+            return 0 if self.noisy else math.inf
         is_ahead = self.against not in (COPY, LIMIT, MEMORY) and self.figure > 1
-        return AT_LIMIT if is_ahead and (self.share_of_limit or 0) >= _NEAR_LIMIT else "missed"
+        return max(self.figure / self.floor, is_ahead * (self.share_of_limit or 0) / _NEAR_LIMIT)
 
     def __str__(self) -> str:
         form = "{:.0%}" if self.against in (COPY, LIMIT) else "{:.2f}×"
@@ -121,3 +129,8 @@ def verdicts(result: Result) -> Iterator[Verdict]:
         yield Verdict(
             result.label, result.passes, against, floor, figure, noisy, result.share_of_limit
         )
+
+
+def margin(result: Result) -> float:
+    """The least of those that depend on a timing."""
+    return min((v.margin for v in verdicts(result) if v.against != MEMORY), default=math.inf)

@@ -77,10 +77,11 @@ class Workload(Protocol):
 
     def contests(
         self, context: ExecutionContext, torch: Any
-    ) -> Iterator[Contest | SoloContest | Result]:
+    ) -> Iterator[Contest | SoloContest | Result | Callable[[], Result]]:
         """Raises AssertionError if our result is wrong. `torch` is None if it cannot be used.
 
-        A job that runs elsewhere, as several ranks do, times itself and yields its `Result`.
+        A job that runs elsewhere, as several ranks do, times itself. It yields its `Result`, or
+        a function that gives a new one at each call.
         """
 
 

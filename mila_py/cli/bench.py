@@ -7,6 +7,7 @@ be used, or if no workload could run.
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import io
 import json
@@ -180,9 +181,11 @@ class _Benchmark:
 
     def _section(self, name: str, title: str, workloads: Sequence[Workload]) -> list[Result]:
         print(f"\n{title}\n{table.heading(self._on_gpu)}", flush=True)
-        seconds, peers, results = self._options.seconds, not self._options.no_peers, []
+        options, results = self._options, []
+        strict = options.strict and name == NO_FAULTS
+        run = functools.partial(bench.run, seconds=options.seconds, peers=not options.no_peers)
         for workload in workloads:
-            for result in bench.run(self._context, workload, seconds=seconds, peers=peers):
+            for result in run(self._context, workload, strict=strict):
                 print(*table.lines(result, self._on_gpu), sep="\n", flush=True)
                 results.append(result)
                 self._report["results"][name] = [each.as_json() for each in results]

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -318,6 +319,27 @@ def test_noise_that_passes_is_measured_again(cpu, times, monkeypatch):
     monkeypatch.setattr(engine, "measure", measure)
     (result,) = run(cpu, ADD, peers=False)
     assert result.any_noise is None and result.share_of_limit
+
+
+@pytest.mark.parametrize(
+    ("ratios", "strict", "given"),
+    [
+        ([1.2], True, 1.2),
+        ([0.9], False, 0.9),
+        ([0.9, 1.3, 1.4, 1.2, 0.8, 1.1, 1.5, 1.0, 1.6], True, 1.2),
+        ([1.1, 0.7, 0.6, 0.8, 1.2, 0.9, 0.5, 1.3, 0.4], True, 0.8),  # A lucky first one is no help.
+    ],
+)
+def test_a_result_near_its_floor_is_the_median_of_several(cpu, ratios, strict, given):
+    left = iter(ratios)
+
+    def timer():
+        timings = {"ours": Timing(1, 0, 6), "eager": Timing(next(left), 0, 6)}
+        return Result("ResidualOp 256 fp32", FORWARD, timings)  # Its floor is 1.
+
+    workload = types.SimpleNamespace(contests=lambda context, torch: [timer])
+    (result,) = run(cpu, workload, peers=False, strict=strict)
+    assert result.ratio("eager") == given and next(left, None) is None
 
 
 def test_the_report_replaces_only_a_report(times, tmp_path):

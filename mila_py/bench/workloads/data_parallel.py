@@ -47,7 +47,9 @@ class DataParallelWorkload:
     def label(self) -> str:
         return f"Data parallel {self.rows}×{self.width} on {_RANKS} CPU ranks fp32"
 
-    def contests(self, context: ExecutionContext, torch: Any) -> Iterator[Result]:
+    def contests(
+        self, context: ExecutionContext, torch: Any
+    ) -> Iterator[Result | Callable[[], Result]]:
         launcher = find_launcher()
         if launcher is None or importlib.util.find_spec("mpi4py") is None:
             why = 'it needs mpi4py and an MPI with mpiexec: pip install ".[mpi]" mpich'
@@ -55,10 +57,9 @@ class DataParallelWorkload:
         elif available_cores() < _RANKS:
             yield Result(self.label, STEP, not_run=f"it needs {_RANKS} cores")
         else:
-            samples = json.loads(self._launch(launcher).splitlines()[-1])
-            yield Result(self.label, STEP, {name: _summary(s) for name, s in samples.items()})
+            yield lambda: self._time(launcher)
 
-    def _launch(self, launcher: str) -> str:
+    def _time(self, launcher: str) -> Result:
         sizes = self.rows, self.width, self.hidden, self.blocks, self.rounds
         command = [launcher, "-n", str(_RANKS), sys.executable, "-m", __name__, *map(str, sizes)]
         # Shared memory only: with more transports, MPI listens on the network.
@@ -72,7 +73,8 @@ class DataParallelWorkload:
         )
         if done.returncode:
             raise RuntimeError(f"the ranks failed:\n{done.stderr[-2000:]}")
-        return done.stdout
+        samples = json.loads(done.stdout.splitlines()[-1])
+        return Result(self.label, STEP, {name: _summary(each) for name, each in samples.items()})
 
 
 def find_launcher() -> str | None:
