@@ -107,6 +107,11 @@ def checked_items(caller: str, items: object, *, takes_pairs: bool = True) -> li
         )
     listed = list(items)
     are_pairs = takes_pairs and bool(listed) and _is_row(listed[0])
+    if takes_pairs and not are_pairs and isinstance(items, tuple) and len(items) == 2:
+        raise TypeError(
+            f"{caller}: a tuple of two may be one pair or two texts; "
+            "give [(first, second)] for a pair, or [first, second] for two texts"
+        )
     for n, item in enumerate(listed):
         if not are_pairs:
             require_text(f"{caller}: text {n}", item)

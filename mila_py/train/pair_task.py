@@ -240,11 +240,15 @@ def _split(pairs: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """Those to train on, and those to hold out."""
     pairs = [pairs[n] for n in np.random.default_rng(seed).permutation(len(pairs))]
     count = held_out_count(len(pairs))
-    if any(pair.negatives for pair in pairs):
-        # Such files repeat a query for each of its positives or negatives, so it is held out whole.
-        queries: dict[int, list[Pair]] = {}
-        for pair in pairs:
-            queries.setdefault(pair.first.number, []).append(pair)
+    queries: dict[int, list[Pair]] = {}
+    for pair in pairs:
+        queries.setdefault(pair.first.number, []).append(pair)
+    # A query is repeated for each of its positives or negatives, so it is held out whole. But a
+    # first text with more pairs than are held out is rather the name of a class.
+    are_queries = all(pair.score is None for pair in pairs) and all(
+        len(group) <= count for group in queries.values()
+    )
+    if are_queries or any(pair.negatives for pair in pairs):
         pairs = [pair for group in queries.values() for pair in group]
         count = next((n for n in itertools.accumulate(map(len, queries.values())) if n >= count), 0)
     return pairs[count:], pairs[:count]

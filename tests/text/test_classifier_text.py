@@ -93,6 +93,7 @@ def test_bad_items(cpu, folder, tmp_path):
     assert (ours.logits([]).shape, ours.rank(QUERY, []), ours.labels) == ((0, 1), [], ("score",))
     for items, message in (
         ("w1", "a list of strings, or of pairs"),
+        (("w1", "w2"), "one pair or two texts"),
         (["w1", ("w1", "w2")], "text 1 must be a string"),
         ([("w1", "w2")] * 3 + ["w1"], "item 3 must be a pair"),
         ([("w1", "w2", "w3")], "item 0 must be a pair"),

@@ -245,6 +245,14 @@ def test_every_negative_is_drawn_in_time_and_no_query_is_on_both_sides(run, cpu)
     assert seen(epochs[0]) < seen(task.examples) == set().union(*map(seen, epochs))
 
 
+def test_a_query_with_several_answers_and_no_negatives_is_on_one_side(run, cpu):
+    rows = [f"w{n % 25},w{n % 25} w{n // 25}\n" for n in range(100)]
+    Path("answers.csv").write_text("".join(["query,answer\n", *rows]))
+    task = train.PairTask(Embedder(cpu, "model").model, train.read_pairs("answers.csv"))
+    own, held = ({pair.first.number for pair in side} for side in (task.examples, task.held_out))
+    assert (len(own), len(held)) == (22, 3)
+
+
 def test_columns_of_other_names_are_negatives_only_if_the_user_says_so(run):
     rows, header = [[*row, "w3"] for row in pairs_of(9, scored=False)], "anchor,positive,wrong"
     assert "--negatives" in run(rows, "", header)
