@@ -18,7 +18,7 @@ from mila_py.tuning.work import Work
 _ATTEMPTS = 8  # At a timing that is noisy. On a shared host, noise lasts for seconds.
 # On such a host, two quiet timings of a row differ by this much. One cannot judge a nearer floor.
 _CLEAR_MARGIN = 1.15
-_MOST_TIMINGS, _PATIENCE_SECONDS = 9, 90
+_LEAST_TIMINGS, _MOST_TIMINGS, _PATIENCE_SECONDS = 3, 9, 90
 
 
 def run(
@@ -52,7 +52,7 @@ def run(
                     contest = contest if peers else dataclasses.replace(contest, peers=())
                     yield settle(_timer(context, workload.label, contest, seconds))
                 else:
-                    yield settle(contest)
+                    yield settle(contest) if strict else contest()  # It starts the job anew.
         except AssertionError as error:
             yield Result(workload.label, "", rejected={OURS: str(error)})
         except Exception as error:  # Which need not end a long run.
@@ -72,9 +72,17 @@ def _median_near_a_floor(timer: Callable[[], Result]) -> Result:
     """A narrow pass is repeated as a miss is. Of an even number, the worse middle one counts."""
     deadline, results = time.monotonic() + _PATIENCE_SECONDS, [_quiet(timer)]
     if floors.margin(results[0]) < _CLEAR_MARGIN:
-        while len(results) < 3 or (len(results) < _MOST_TIMINGS and time.monotonic() < deadline):
+        while not _are_enough(results, is_late=time.monotonic() > deadline):
             results.append(_quiet(timer))
     return sorted(results, key=floors.margin)[(len(results) - 1) // 2]
+
+
+def _are_enough(results: list[Result], *, is_late: bool) -> bool:
+    """On a machine that stays busy, more would only take longer to say "too noisy to tell"."""
+    noisy = sum(floors.margin(result) == 0 for result in results)
+    if 2 * noisy > len(results):
+        return is_late or noisy >= _LEAST_TIMINGS
+    return len(results) >= (_LEAST_TIMINGS if is_late else _MOST_TIMINGS)
 
 
 def _timer(

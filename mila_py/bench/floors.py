@@ -104,7 +104,8 @@ class Verdict(NamedTuple):
         if self.figure is None:
             return 0 if self.noisy else math.inf
         is_ahead = self.against not in (COPY, LIMIT, MEMORY) and self.figure > 1
-        return max(self.figure / self.floor, is_ahead * (self.share_of_limit or 0) / _NEAR_LIMIT)
+        at_limit = min(self.figure, (self.share_of_limit or 0) / _NEAR_LIMIT) if is_ahead else 0
+        return max(self.figure / self.floor, at_limit)
 
     def __str__(self) -> str:
         form = "{:.0%}" if self.against in (COPY, LIMIT) else "{:.2f}×"

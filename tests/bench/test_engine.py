@@ -342,6 +342,32 @@ def test_a_result_near_its_floor_is_the_median_of_several(cpu, ratios, strict, g
     assert result.ratio("eager") == given and next(left, None) is None
 
 
+@pytest.mark.parametrize(
+    ("strict", "spread", "seconds_each", "calls"),
+    [(False, 4, 1, 1), (True, 4, 1, 24), (True, 4, 30, 8), (True, 0, 20, 5), (True, 0, 100, 3)],
+)
+def test_a_slow_or_noisy_job_is_not_repeated_for_long(
+    cpu, monkeypatch, strict, spread, seconds_each, calls
+):
+    made = []
+
+    def timer():
+        timings = {"ours": Timing(1, spread, 6), "eager": Timing(0.9, 0, 6)}
+        made.append(Result("ResidualOp 256 fp32", FORWARD, timings))
+        return made[-1]
+
+    clock = types.SimpleNamespace(monotonic=lambda: len(made) * seconds_each)
+    monkeypatch.setattr(engine, "time", clock)
+    workload = types.SimpleNamespace(contests=lambda context, torch: [timer])
+    (result,) = run(cpu, workload, peers=False, strict=strict)
+    assert len(made) == calls
+    assert [v.outcome for v in verdicts(result)] == ["too noisy to tell" if spread else "missed"]
+
+
+def test_an_op_at_its_limit_is_only_as_clear_as_it_is_ahead():
+    assert Verdict("op", "forward", "eager", 3, 1.01, False, 1.2).margin == 1.01
+
+
 def test_the_report_replaces_only_a_report(times, tmp_path):
     def write(path):
         assert main([*SMALL_ADD, "--no-peers", "--json", str(path)]) == 0
