@@ -238,19 +238,24 @@ def _tokenised(encoder: Encoder, pairs: Pairs, prompts: Prompts) -> list[Pair]:
 
 def _split(pairs: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """Those to train on, and those to hold out."""
-    pairs = [pairs[n] for n in np.random.default_rng(seed).permutation(len(pairs))]
-    count = held_out_count(len(pairs))
-    queries: dict[int, list[Pair]] = {}
-    for pair in pairs:
-        queries.setdefault(pair.first.number, []).append(pair)
+    count, has_negatives = held_out_count(len(pairs)), any(pair.negatives for pair in pairs)
+    queries: dict[int, list[int]] = {}
+    for n, pair in enumerate(pairs):
+        queries.setdefault(pair.first.number, []).append(n)
     # A query is repeated for each of its positives or negatives, so it is held out whole. But a
     # first text with more pairs than are held out is rather the name of a class.
-    are_queries = all(pair.score is None for pair in pairs) and all(
-        len(group) <= count for group in queries.values()
-    )
-    if are_queries or any(pair.negatives for pair in pairs):
-        pairs = [pair for group in queries.values() for pair in group]
-        count = next((n for n in itertools.accumulate(map(len, queries.values())) if n >= count), 0)
+    most = min(count, len(pairs) // 2 - 1)  # Two queries must leave two pairs to train on.
+    groups: dict[int, list[int]] = {}
+    for rows in queries.values():
+        is_query = has_negatives or (pairs[rows[0]].score is None and len(rows) <= most)
+        groups |= {rows[0]: rows} if is_query else {n: [n] for n in rows}
+    # Only a group's first row draws its place, or the largest would nearly always be held out.
+    order = np.random.default_rng(seed).permutation(len(pairs))
+    drawn = [groups[n] for n in order if n in groups]
+    ends = list(itertools.accumulate(map(len, drawn)))
+    # Among the answers of one query alone, every choice is right.
+    count = next((n for n in ends[0 if has_negatives else 1 :] if n >= count), 0)
+    pairs = [pairs[n] for rows in drawn for n in rows]
     return pairs[count:], pairs[:count]
 
 

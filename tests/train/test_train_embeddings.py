@@ -245,12 +245,37 @@ def test_every_negative_is_drawn_in_time_and_no_query_is_on_both_sides(run, cpu)
     assert seen(epochs[0]) < seen(task.examples) == set().union(*map(seen, epochs))
 
 
-def test_a_query_with_several_answers_and_no_negatives_is_on_one_side(run, cpu):
-    rows = [f"w{n % 25},w{n % 25} w{n // 25}\n" for n in range(100)]
+def queries_by_side(cpu, answers, seeds):
+    """For each seed, the queries trained on and those held out. Query n has `answers[n]` pairs."""
+    rows = [
+        f"w{n % 9} w{n // 9},w{n} w{k}\n" for n, size in enumerate(answers) for k in range(size)
+    ]
     Path("answers.csv").write_text("".join(["query,answer\n", *rows]))
-    task = train.PairTask(Embedder(cpu, "model").model, train.read_pairs("answers.csv"))
-    own, held = ({pair.first.number for pair in side} for side in (task.examples, task.held_out))
-    assert (len(own), len(held)) == (22, 3)
+    encoder, pairs = Embedder(cpu, "model").model, train.read_pairs("answers.csv")
+    for seed in range(seeds):
+        task = train.PairTask(encoder, pairs, seed=seed)
+        yield [[pair.first.number for pair in side] for side in (task.examples, task.held_out)]
+
+
+@pytest.mark.parametrize(("answers", "counts"), [([4] * 25, (22, 3)), ([5] * 10, (8, 2))])
+def test_a_query_with_several_answers_and_no_negatives_is_on_one_side(run, cpu, answers, counts):
+    """One query alone would have a recall of 1, whatever the model."""
+    ((own, held),) = queries_by_side(cpu, answers, 1)
+    assert (len(set(own)), len(set(held))) == counts
+
+
+def test_only_a_first_text_too_common_to_hold_out_is_on_both_sides(run, cpu):
+    for own, held in queries_by_side(cpu, [20] + [4] * 20, 5):
+        assert all((own + held).count(query) == 20 for query in set(own) & set(held))
+
+
+def test_four_pairs_of_two_queries_are_enough(run, cpu):
+    assert all(len(own) == len(held) == 2 for own, held in queries_by_side(cpu, [2, 2], 3))
+
+
+def test_the_query_with_most_answers_is_held_out_no_more_often_than_others(run, cpu):
+    sides = queries_by_side(cpu, [5] + [1] * 45, 60)
+    assert sum(len(set(held)) < len(held) for _, held in sides) < 14  # 7 by chance, 25 by size.
 
 
 def test_columns_of_other_names_are_negatives_only_if_the_user_says_so(run):
