@@ -23,6 +23,7 @@ Prompts: TypeAlias = tuple[str | None, str | None]
 # The names that sentence-transformers gives to the prompts of queries and of documents.
 _ROLES = ("query",), ("document", "passage", "corpus")
 _ABSENT = -1
+_MOST_ANSWERS = 10
 
 
 class Text(NamedTuple):
@@ -243,8 +244,8 @@ def _split(pairs: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     for n, pair in enumerate(pairs):
         queries.setdefault(pair.first.number, []).append(n)
     # A query is repeated for each of its positives or negatives, so it is held out whole. But a
-    # first text with more pairs than are held out is rather the name of a class.
-    most = min(count, len(pairs) // 2 - 1)  # Two queries must leave two pairs to train on.
+    # first text with many pairs is rather the name of a class, which must be trained on.
+    most = min(_MOST_ANSWERS, count, len(pairs) // 2 - 1)  # Two queries must leave two pairs.
     groups: dict[int, list[int]] = {}
     for rows in queries.values():
         is_query = has_negatives or (pairs[rows[0]].score is None and len(rows) <= most)

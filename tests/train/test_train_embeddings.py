@@ -269,6 +269,11 @@ def test_only_a_first_text_too_common_to_hold_out_is_on_both_sides(run, cpu):
         assert all((own + held).count(query) == 20 for query in set(own) & set(held))
 
 
+def test_first_texts_that_name_classes_are_all_trained_on(run, cpu):
+    ((own, _),) = queries_by_side(cpu, [15] * 20, 1)
+    assert len(set(own)) == 20
+
+
 def test_four_pairs_of_two_queries_are_enough(run, cpu):
     assert all(len(own) == len(held) == 2 for own, held in queries_by_side(cpu, [2, 2], 3))
 
