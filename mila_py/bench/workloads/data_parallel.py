@@ -131,19 +131,20 @@ def _run_rank(rows: int, width: int, hidden: int, blocks: int, rounds: int) -> N
     part = _Trainer(context, data[:, group.rank :: group.size], hidden, blocks)
     group.broadcast(part.parameters)
     part.step(group)
-    steps: dict[str, Callable[[], None]] = {OURS: lambda: part.step(group), ALONE: lambda: None}
-    if group.rank == 0:
-        whole = _Trainer(context, data, hidden, blocks)
-        whole.step()
-        assert_close(part.gradients(), whole.gradients(), "the ranks' average gradient")
-        steps[ALONE] = whole.step
+    whole = _Trainer(context, data, hidden, blocks)
+    whole.step()
+    assert_close(part.gradients(), whole.gradients(), "the ranks' average gradient")
+    steps: dict[str, Callable[[], None]] = {OURS: lambda: part.step(group), ALONE: whole.step}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for number in range(rounds):
+        timed = number // 2 % group.size  # One core may be slower, so each has its turn alone.
         for name in reversed(steps) if number % 2 else steps:
             group.barrier()
             start = time.perf_counter()
-            steps[name]()
-            samples[name].append(time.perf_counter() - start)
+            if name == OURS or group.rank == timed:
+                steps[name]()
+            seconds = time.perf_counter() - start
+            samples[name] += group.sum(seconds if group.rank == timed else 0)
     if group.rank == 0:
         print(json.dumps(samples))
 
