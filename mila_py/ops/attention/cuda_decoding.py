@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mila_py.compute.cuda.launcher import TemplateArgument
 from mila_py.ops.attention.cuda_call import ALIGNMENT, WARP, WARPS, Call, Scratch, Setup, ceil
 from mila_py.tensor import Tensor
+from mila_py.tensor.shape import power_of_two
 
 SIMPLE = Path(__file__).with_name("decoding.cu")
 STREAMED = SIMPLE.with_name("decoding_streamed.cu")
@@ -96,7 +97,7 @@ def streamed(call: Call, stages: int) -> Method:
 
 def simple(call: Call) -> Method:
     held = _slice(call.head_dim)
-    lanes = 1 << (call.width // held - 1).bit_length()
+    lanes = power_of_two(call.width // held)
     readers, team_heads = THREADS // lanes, min(_HEADS_AT_ONCE, call.heads // call.kv_heads)
     shared_bytes = 4 * readers * _HEADS_AT_ONCE * (_HEADER + lanes * held)
     return Method(SIMPLE, "attention_decode", (held,), team_heads, 2 * readers, 0, shared_bytes)

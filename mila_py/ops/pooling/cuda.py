@@ -6,6 +6,7 @@ from mila_py.compute import CudaOperation, State
 from mila_py.compute.cuda.launcher import PACK_BYTES
 from mila_py.ops.pooling.op import PoolingOp
 from mila_py.tensor import Tensor
+from mila_py.tensor.shape import power_of_two
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 _THREADS = 256  # As in kernels.cu.
@@ -20,7 +21,7 @@ class CudaPoolingOp(PoolingOp, CudaOperation):
         across = _LINE_BYTES // (pack * itemsize)
         # A batch has too few columns to fill the GPU, so threads also share out the tokens.
         picked = 1 if self.picks_one_token else tokens
-        down = min(_THREADS // across, 1 << (picked - 1).bit_length())
+        down = min(_THREADS // across, power_of_two(picked))
         blocks = output.shape[0] * -(-width // (across * pack))
         kernel = self.context.kernel(KERNELS, "pooling_forward", self.data_type, aligned)
         kernel.launch(blocks, (across, down), *self._placement(input), input, output)

@@ -41,13 +41,13 @@ class Penalty:
 
     def start(self, rows: Sequence[Sequence[int]]) -> None:
         """Each row has seen just these ids."""
+        self._banned = {}
         for n, ids in enumerate(rows):
             _mark(self._seen, n, ids, 1)
 
     def ban(self, row: int, ids: Set[int]) -> None:
-        """In place of the row's last such call. If there can be bans, every row needs one."""
+        """In place of the row's last such call. With bans, each row needs one after `start`."""
         if self._banned.get(row) != ids:
-            self._banned.pop(row, None)  # Or an interruption would leave it wrong.
             _mark(self._bias, row, self._never | ids, -np.inf)
             self._banned[row] = ids
 
